@@ -1,0 +1,16 @@
+# For `--sdm conda`. featshard itself comes from the Python that runs Snakemake.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python =3.11
+  - pip
+  - pip:
+      - av >=14
+      - msgspec >=0.19
+      - numpy >=2.0
+      - pyyaml >=6
+      - soundfile >=0.13
+      - soxr >=1.0
+      - threadpoolctl >=3.5
+      - xxhash >=3.5

@@ -1,0 +1,19 @@
+# For `--sdm conda`: base.yaml, and what models need.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python =3.11
+  - pip
+  - pip:
+      - av >=14
+      - msgspec >=0.19
+      - numpy >=2.0
+      - pyyaml >=6
+      - soundfile >=0.13
+      - soxr >=1.0
+      - threadpoolctl >=3.5
+      - xxhash >=3.5
+      - huggingface-hub >=1.0
+      - torch >=2.6
+      - transformers >=5.27,<6

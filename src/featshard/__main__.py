@@ -1,0 +1,3 @@
+from featshard.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""Gives items their shards. Known ids keep theirs; new ones fill the last shard and then start others."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from featshard.errors import ShardError
+from featshard.items import id_hash
+from featshard.manifest import Manifest
+from featshard.shards import Tar, shard_files
+
+KnownIds = Iterable[tuple[int, bytes]]  # a shard's number, and 64-bit hashes of ids in it
+
+
+class Assigner:
+    def __init__(self, shard_size: int, known: KnownIds) -> None:
+        hashes, numbers, counts = bytearray(), [], []
+        for shard, block in known:
+            hashes += block
+            numbers.append(shard)
+            counts.append(len(block) // 8)
+        self._hashes = np.frombuffer(hashes, "<u8")
+        self._shards = np.repeat(np.array(numbers, np.int32), counts)[np.argsort(self._hashes)]
+        self._hashes.sort()
+        self._shard_size = shard_size
+        last = max(numbers, default=0)
+        self._next_slot = last * shard_size + int(np.count_nonzero(self._shards == last))
+
+    def assign(self, hashes: np.ndarray) -> np.ndarray:
+        """Return the shard of each id."""
+        shards = np.full(len(hashes), -1)
+        if len(self._hashes):
+            places = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
+            shards = np.where(self._hashes[places] == hashes, self._shards[places], shards)
+        new = np.flatnonzero(shards < 0)
+        shards[new] = (self._next_slot + np.arange(len(new))) // self._shard_size
+        self._next_slot += len(new)
+        return shards
+
+
+def known_ids(store: Path, manifest: Manifest | None, shard_size: int) -> KnownIds:
+    """Return the earlier assignment: the manifest's or, where that was lost, the tars'."""
+    if manifest:
+        return manifest.id_hashes()
+    found: dict[int, bytes] = {}
+    for folder in sorted(store.glob("[!.]*/")):
+        for shard, path in shard_files(folder):
+            with suppress(ShardError):
+                if shard not in found:
+                    table = Tar(path).table()
+                    ids = [entry.id for entry in table.entries] + [skip.id for skip in table.skips]
+                    if len(ids) > shard_size:
+                        return ()
+                    found[shard] = np.array([id_hash(item_id) for item_id in ids], "<u8").tobytes()
+    return found.items()

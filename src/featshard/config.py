@@ -1,0 +1,157 @@
+"""The user's config, checked and frozen. See docs/config.md."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from featshard import extractors, settings
+from featshard.encodings import Dtype, Encoding
+from featshard.errors import FeatshardError
+from featshard.metadata import BASE_COLUMNS
+from featshard.settings import Settings
+from featshard.sources import SourceSettings
+
+# Names become folders, and reach Slurm's command lines.
+NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+_STORE_FILES = ("dataset.yaml", "index.bin", "manifest.sqlite", "validation.json")
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class RunSettings(Settings, frozen=True, kw_only=True):
+    output: Annotated[str, Meta(min_length=1)] = "results"
+    shard_size: Annotated[int, Meta(ge=1, le=1_000_000)] = 1000
+    shards_per_job: Positive = 1
+    on_error: Literal["fail", "skip"] = "fail"
+    max_skipped: Annotated[float, Meta(ge=0, le=1)] = 0.1
+    check_audio: bool = True
+    only: str | list[str] = []  # noqa: RUF012 - msgspec copies empty defaults
+    redo: str | list[str] = []  # noqa: RUF012
+
+
+class FeatureSettings(Settings, frozen=True, kw_only=True):
+    """The keys that every feature has. Its other keys belong to its extractor."""
+
+    extractor: str
+    dtype: Dtype = "float32"
+    encoding: Encoding = "npy"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    batch_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    shards_per_job: Positive | None = None
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    common: FeatureSettings
+    own: Settings
+
+    def as_mapping(self) -> dict[str, Any]:
+        return {**msgspec.to_builtins(self.common), **msgspec.to_builtins(self.own)}
+
+
+@dataclass(frozen=True)
+class Config:
+    run: RunSettings
+    sources: dict[str, SourceSettings]
+    features: dict[str, FeatureConfig]
+    folder: Path  # of the config file
+
+    @property
+    def output(self) -> Path:
+        return Path(self.run.output).expanduser().absolute()
+
+
+def parse(values: object, path: Path | None = None) -> Config:
+    """Check a config that was read from `path`, or given in code."""
+    folder = path.absolute().parent if path else Path.cwd()
+    try:
+        rest = dict(settings.require_mapping(values, "the config"))
+        sources, features = rest.pop("sources", None), rest.pop("features", None)
+        return Config(
+            run=settings.parse(RunSettings, rest, "", ["sources", "features"]),
+            sources={
+                name: _source(name, entry, folder) for name, entry in _named(sources, "sources").items()
+            },
+            features={
+                name: parse_feature(name, entry) for name, entry in _named(features, "features").items()
+            },
+            folder=folder,
+        )
+    except FeatshardError as error:
+        raise FeatshardError(f"{path or 'config'}: {error}") from None
+
+
+def find_input(path: str, folder: Path) -> Path:
+    """Resolve a path from the config: in the working folder or, if it is not there, beside the config."""
+    given = Path(path).expanduser()
+    return folder / given if not given.exists() and (folder / given).exists() else given.absolute()
+
+
+def _named(entries: object, section: str) -> Mapping[str, object]:
+    if not entries:
+        example = "train: /data/train" if section == "sources" else "fbank: {extractor: fbank}"
+        raise FeatshardError(f"`{section}` is missing or empty. Add one, as in `{example}`.")
+    named = {str(name): entry for name, entry in settings.require_mapping(entries, f"`{section}`").items()}
+    for name in named:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise FeatshardError(
+                f"{name!r} under `{section}` cannot name a folder. "
+                "Use up to 64 of A-Z, a-z, 0-9, `_`, `-` and `.`, and start with neither `-` nor `.`."
+            )
+    return named
+
+
+def _source(name: str, entry: object, folder: Path) -> SourceSettings:
+    source = settings.parse(
+        SourceSettings, {"path": entry} if isinstance(entry, str) else entry, f"sources.{name}"
+    )
+    root = None if source.root is None else str(find_input(source.root, folder))
+    return msgspec.structs.replace(source, path=str(find_input(source.path, folder)), root=root)
+
+
+def parse_feature(name: str, entry: object) -> FeatureConfig:
+    where = f"features.{name}"
+    if name in BASE_COLUMNS or name in _STORE_FILES:
+        raise FeatshardError(f"`{where}`: every store has its own {name!r}. Give the feature another name.")
+    given = settings.require_mapping({"extractor": entry} if isinstance(entry, str) else entry, f"`{where}`")
+    common_keys = FeatureSettings.__struct_fields__
+    if "extractor" not in given:
+        raise FeatshardError(f"`{where}.extractor` is missing. Choose from: {', '.join(extractors.NAMES)}.")
+    common = settings.parse(FeatureSettings, {key: given[key] for key in given if key in common_keys}, where)
+    kind = extractors.find(common.extractor, f"`{where}.extractor`")
+    own = {key: given[key] for key in given if key not in common_keys}
+    return FeatureConfig(common, settings.parse(kind.Settings, own, where, common_keys))
+
+
+def schema() -> dict[str, Any]:
+    """Return the config's JSON Schema, for editors. `config/config.schema.json` holds a copy."""
+
+    def schema_of(*kinds: type[Settings]) -> dict[str, Any]:
+        parts = [msgspec.json.schema(kind)["$defs"][kind.__name__] for kind in kinds]
+        return {
+            "type": "object",
+            "properties": {key: value for part in parts for key, value in part["properties"].items()},
+            "required": [key for part in parts for key in part["required"]],
+            "additionalProperties": False,
+        }
+
+    def named(*choices: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "minProperties": 1,
+            "propertyNames": {"pattern": f"^{NAME_PATTERN}$"},
+            "additionalProperties": {"anyOf": [{"type": "string"}, *choices]},
+        }
+
+    features = []
+    for name in extractors.NAMES:
+        features.append(schema_of(FeatureSettings, extractors.find(name).Settings))
+        features[-1]["properties"]["extractor"] = {"const": name}
+    top = schema_of(RunSettings)
+    top["properties"] |= {"sources": named(schema_of(SourceSettings)), "features": named(*features)}
+    top["required"] = ["sources", "features"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "featshard config", **top}

@@ -1,0 +1,72 @@
+"""Errors meant for users: each names the place, the cause and the way out."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+SHOWN_PROBLEMS = 20
+
+
+class FeatshardError(Exception):
+    """A problem with the input, the settings or a store. Commands print it without a traceback."""
+
+
+class ItemError(FeatshardError):
+    """One item cannot be used, and trying again will not help. `on_error: skip` leaves it out."""
+
+
+class ShardError(FeatshardError):
+    """A tar is missing, damaged or not the expected one."""
+
+
+class Problems:
+    """Collects problems so that they are reported together, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.shown: list[str] = []
+
+    def add(self, problem: str) -> None:
+        self.count += 1
+        if self.count <= SHOWN_PROBLEMS:
+            self.shown.append(problem)
+
+    def extend(self, other: "Problems") -> None:
+        """Take over another collection. Its first problems are shown too, so that no kind is hidden."""
+        self.count += other.count
+        self.shown += other.shown
+
+    def lines(self) -> str:
+        hidden = self.count - len(self.shown)
+        more = [f"... and {hidden:,} more"] if hidden else []
+        return "\n".join(f"  {line}" for line in self.shown + more)
+
+    def check(self, subject: str, way_out: str = "", kind: type[FeatshardError] = FeatshardError) -> None:
+        if self.count:
+            raise kind(f"{subject} has {plural(self.count, 'problem')}:\n{self.lines()}\n{way_out}".rstrip())
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return a sentence with the near miss for `word`, or else with all choices."""
+    choices = sorted(known)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def explain(error: FeatshardError | OSError) -> str:
+    """Return the message for an error that is no bug of ours."""
+    if not isinstance(error, OSError):
+        return str(error)
+    where = f"{error.filename}: " if error.filename else ""
+    cause = error.strerror or str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"{where}the disk or quota is full ({cause}). "
+            "Free some space and run the same command again; finished shards are kept."
+        )
+    return f"{where}{cause}"

@@ -1,0 +1,221 @@
+"""Makes one tar: keeps what still holds, decodes and computes the rest, validates, and renames."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from featshard import audio, encodings, metadata, shards, streams, validate
+from featshard.engine import Engine
+from featshard.errors import FeatshardError, ItemError, Problems, ShardError
+from featshard.features import Feature
+from featshard.files import unique_name
+from featshard.items import Item, Reads, audio_path, input_key, stamps_bytes
+from featshard.manifest import Manifest
+from featshard.reuse import Policy
+from featshard.shards import Entry, Skip, Summary, Tar, TarWriter
+
+_BATCHES_PER_WINDOW = 4  # items are sorted by length within a window, and written in the manifest's order
+
+
+class BadItems(FeatshardError):
+    """Items of a shard cannot be used, and `on_error` is `fail`."""
+
+    def __init__(self, skips: Sequence[Skip], root: str) -> None:
+        self.items = [skip.id for skip in skips]
+        super().__init__(
+            f"{describe_skips(skips, root).lines()}\n"
+            "  Repair or remove these items, or set `on_error: skip`, and run again."
+        )
+
+
+def describe_skips(skips: Sequence[Skip], root: str) -> Problems:
+    problems = Problems()
+    for skip in skips:
+        problems.add(f"item {skip.id!r} ({Path(root, skip.audio)}): {skip.cause}")
+    return problems
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a feature's tars of one source go, and what they are made from."""
+
+    feature: Feature
+    manifest: Manifest
+    policy: Policy
+    folder: Path
+    scratch: Path  # on the same disk. A later run removes it, which stops this one from publishing.
+
+
+@dataclass
+class _Work:
+    """One item on its way to the tar."""
+
+    item: Item
+    stamp: int = 0
+    duration: float = 0.0
+    warnings: list[str] = field(default_factory=list)
+    input: Any = None
+    array: np.ndarray | None = None
+    shape: tuple[int, ...] = ()
+    member: Sequence[bytes | memoryview] = ()
+    skip: Skip | None = None
+
+
+def make_tar(
+    target: Target,
+    shard: int,
+    engine: Engine | None,
+    *,
+    afresh: bool = False,
+    leave_out: Mapping[str, Skip] | None = None,
+    progress: Callable[[int, int, float], None] = lambda done, total, seconds: None,
+) -> tuple[Summary, os.stat_result]:
+    """Write a shard's tar. Without an engine it is only repacked; `afresh` keeps nothing of the old one."""
+    items = target.manifest.items(shard)
+    maker = _Maker(target, shard, engine, None if afresh else shards.open_sound(target.folder, shard))
+    partial = unique_name(target.scratch, f"{shard:06d}")
+    try:
+        kept = target.policy.carry_over(maker.old, target.feature, items)
+        kept = [
+            old if isinstance(old, Skip) else (leave_out or {}).get(item.id, old)
+            for item, old in zip(items, kept, strict=True)
+        ]
+        with TarWriter(partial, target.feature.suffix) as writer:
+            summary = maker.write(writer, items, kept, progress)
+            try:
+                validate.check_tar(Tar(partial), target.feature, items, target.manifest.source.columns)
+            except ShardError as error:
+                raise FeatshardError(f"the new tar failed validation and was discarded: {error}") from None
+        status = partial.stat()
+        shards.put_in_place(partial, target.folder, shard, summary)
+    except ShardError as error:
+        shards.damage_mark(target.folder, shard).write_text(f"{error}\n")
+        raise FeatshardError(f"{error}. It is marked, and the next run computes it afresh.") from None
+    except OSError as error:
+        error.filename = error.filename or str(shards.tar_path(target.folder, shard))
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+    return summary, status
+
+
+class _Maker:
+    def __init__(self, target: Target, shard: int, engine: Engine | None, old: Tar | None) -> None:
+        self._target, self._shard, self._engine, self.old = target, shard, engine, old
+        self._feature, self._policy = target.feature, target.policy
+        self._doomed = False  # after a failure, the other items are only decoded, to report them all
+
+    def write(
+        self,
+        writer: TarWriter,
+        items: list[Item],
+        kept: list[Entry | Skip | None],
+        progress: Callable[[int, int, float], None],
+    ) -> Summary:
+        engine, columns = self._engine, self._target.manifest.source.columns
+        if engine is None and None in kept:
+            raise FeatshardError("an audio file or a tar has changed since the plan was made. Run again.")
+        prepared = streams.parallel_map(
+            self._prepare, zip(items, kept, strict=True), engine.threads if engine else 1
+        )
+        window_seconds = _BATCHES_PER_WINDOW * (engine.batch_seconds if engine else 30)
+        windows = streams.groups(prepared, lambda work: work.duration, window_seconds)
+        if engine and not engine.item_by_item:
+            windows = streams.ahead(self._computed(streams.ahead(windows)))
+
+        skips, stamps, seconds = [], [], 0.0
+        with closing(windows):
+            for window in windows:
+                for work in window:
+                    self._encode(work)
+                    stamps.append(work.stamp)
+                    seconds += work.duration
+                    if work.skip:
+                        skips.append(work.skip)
+                    elif not self._doomed:
+                        key = input_key(work.item, self._feature.reads)
+                        entry = Entry(work.item.id, key, work.stamp, work.duration, work.shape, work.warnings)
+                        writer.add(entry, work.member, metadata.encode(work.item, work.duration, columns))
+                progress(len(stamps), len(items), seconds)
+        if self._doomed:
+            raise BadItems(skips, self._policy.root)
+        shard = self._target.manifest.shard(self._shard)
+        return writer.finish(
+            skips, self._feature.digests(shard, xxhash.xxh3_64_hexdigest(stamps_bytes(stamps)))
+        )
+
+    def _prepare(self, pair: tuple[Item, Entry | Skip | None]) -> _Work:
+        item, kept = pair
+        work, from_text = _Work(item), self._feature.reads == "text"
+        if isinstance(kept, Skip):
+            return _Work(item, self._policy.stamp(item), skip=kept)
+        if kept and self.old:
+            work = _Work(item, kept.stamp, kept.duration, kept.warnings, shape=kept.shape)
+            work.member = [self.old.member(kept)]
+            if not from_text:
+                return work
+
+        work.stamp = self._policy.stamp(item)  # before reading, so that a change meanwhile is seen later
+        try:
+            value = self._read_input(work)
+        except ItemError as error:
+            return self._refuse(work, error, audio_fault=True)
+        except OSError as error:
+            error.filename = audio_path(item, self._policy.root)
+            raise
+        if work.member or self._engine is None:
+            return work
+        try:
+            self._feature.extractor.check(value)
+        except ItemError as error:
+            return self._refuse(work, error)
+        work.input = value
+        if self._engine.item_by_item:
+            self._compute([work])
+            self._encode(work)
+        return work
+
+    def _read_input(self, work: _Work) -> Any:
+        if self._feature.reads == "text":
+            work.duration = audio.measure(work.item, self._policy.root)
+            return work.item.text
+        sound = audio.load(work.item, self._policy.root)
+        work.duration, work.warnings = sound.duration, sound.warnings
+        return sound.at(self._feature.extractor.sample_rate or sound.rate)
+
+    def _computed(self, windows: streams.Stream[list[_Work]]) -> streams.Stream[list[_Work]]:
+        with closing(windows):
+            for window in windows:
+                self._compute([work for work in window if work.input is not None])
+                yield window
+
+    def _compute(self, works: list[_Work]) -> None:
+        if works and self._engine and not self._doomed:
+            arrays = self._engine.compute([work.input for work in works], [work.duration for work in works])
+            for work, array in zip(works, arrays, strict=True):
+                work.input, work.array = None, array
+
+    def _encode(self, work: _Work) -> None:
+        if work.array is not None:
+            try:
+                stored = encodings.cast(work.array, self._feature.dtype)
+                work.array, work.shape, work.member = None, stored.shape, encodings.encode(stored)
+            except ItemError as error:
+                self._refuse(work, error)
+
+    def _refuse(self, work: _Work, error: ItemError, audio_fault: bool = False) -> _Work:
+        item, feature = work.item, self._feature
+        reads: Reads = "audio" if audio_fault else feature.reads
+        name, recipe = ("", "") if audio_fault else (feature.name, feature.recipe)
+        work.skip = Skip(
+            item.id, item.audio, str(error), name, recipe, reads, input_key(item, reads), work.stamp
+        )
+        work.array = None
+        self._doomed = not self._policy.skip
+        return work

@@ -1,0 +1,55 @@
+"""The extractor interface. An extractor only computes: decoding, batching and writing are done for it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from featshard import settings
+from featshard.errors import ItemError
+from featshard.items import Reads
+
+
+class ModelSettings(settings.Settings, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1)]
+    revision: str | None = None
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+
+
+class Extractor:
+    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    version: ClassVar[int] = 1  # raise it when the values change, so that stores are redone
+    reads: ClassVar[Reads] = "audio"
+    prefers_gpu: ClassVar[bool] = False  # what `device: auto` means
+    single_threaded: ClassVar[bool] = False  # on CPU, threads then take an item each, with no batches
+
+    sample_rate: int | None = None
+    hop: int | None = None  # samples per frame; None where the first axis is not time
+    shape: tuple[int | None, ...] = ()  # None stands for the axis whose length varies
+    pad_value: float = 0.0
+    min_samples: int = 1
+    warnings: Sequence[str] = ()  # about the settings; shown with the plan
+
+    def __init__(self, settings: Any, model: Path | None) -> None:
+        """Work out the attributes above, from the model's config files but not its weights."""
+
+    def load(self, device: str, threads: int) -> None:
+        """Get ready to compute on "cpu" or a CUDA device."""
+
+    def num_frames(self, num_samples: int) -> int | None:
+        """Predict the first axis's length; None if it cannot be known."""
+        return None
+
+    def check(self, wave: Any) -> None:
+        """Raise ItemError for an input that cannot be computed, before it joins a batch."""
+        if len(wave) < self.min_samples:
+            raise ItemError(
+                f"the audio is too short: {len(wave)} samples at {self.sample_rate} Hz, "
+                f"where one frame needs {self.min_samples}"
+            )
+
+    def __call__(self, waves: Sequence[Any]) -> list[np.ndarray]:
+        """Return one array per input, in order, each as if it were computed alone."""
+        raise NotImplementedError

@@ -1,0 +1,39 @@
+"""Reads a model's settings from its JSON files, without importing transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from featshard.errors import FeatshardError
+
+
+class Checkpoint:
+    def __init__(self, folder: Path | None) -> None:
+        if folder is None:
+            raise ValueError("this extractor needs a model folder")
+        self.folder = folder
+        self.config = self._read("config.json")
+        self.model_type = self.config.get("model_type")
+        # A saved processor nests what a saved feature extractor keeps in a file of its own.
+        nested = self._read("processor_config.json")
+        self.preprocessor: dict[str, Any] = (
+            nested.get("feature_extractor")
+            or nested.get("audio_processor")
+            or self._read("preprocessor_config.json")
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.config:
+            raise FeatshardError(f"{self.folder / 'config.json'} has no `{key}`. Save the model again.")
+        return self.config[key]
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            values = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            values = None
+        if not isinstance(values, dict):
+            raise FeatshardError(f"{self.folder / name} is not a JSON object. Fetch or save the model again.")
+        return values

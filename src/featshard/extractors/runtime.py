@@ -1,0 +1,56 @@
+"""Sets up torch and loads transformers models. Import it only where work starts: it takes seconds."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from featshard.errors import FeatshardError
+
+try:
+    import torch
+except ImportError as error:
+    raise FeatshardError(
+        f"this feature needs PyTorch ({error}). Install featshard's `models` extra."
+    ) from None
+
+
+def configured_torch(threads: int | None = None) -> Any:
+    if threads:
+        torch.set_num_threads(threads)
+    torch.backends.cudnn.allow_tf32 = False  # on by default, and too coarse for `precision: float32`
+    return torch
+
+
+def import_transformers() -> Any:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        import transformers
+    except ImportError as error:
+        raise FeatshardError(
+            f"models need transformers ({error}). Install featshard's `models` extra."
+        ) from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def load_model(folder: Path, device: str, unused: tuple[str, ...] = ()) -> Any:
+    """Load a model in float32. Only weights whose names hold a part of `unused` may be absent."""
+    try:
+        model, report = import_transformers().AutoModel.from_pretrained(
+            folder,
+            local_files_only=True,
+            trust_remote_code=False,
+            weights_only=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    except Exception as error:  # each weight format has errors of its own
+        cause = str(error).strip().partition("\n")[0]
+        raise FeatshardError(
+            f"the model in {folder} does not load ({cause}). Fetch or save it again."
+        ) from None
+    # transformers would fill these with random values.
+    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unused)):
+        raise FeatshardError(f"the model in {folder} lacks {len(missing)} weights, such as {missing[0]}.")
+    return model.eval().requires_grad_(False).to(device)

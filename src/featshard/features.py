@@ -1,0 +1,88 @@
+"""A feature of the config, joined with its extractor and its pinned model."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from featshard import audio, encodings, extractors, settings
+from featshard.config import FeatureConfig, parse_feature
+from featshard.errors import FeatshardError
+from featshard.files import digest
+from featshard.manifest import Shard
+from featshard.models import Model
+from featshard.shards import Digests
+
+
+class FeatureSpec(msgspec.Struct, frozen=True):
+    """A feature as it travels to a job."""
+
+    name: str
+    settings: dict[str, Any]
+    model: Model | None
+
+
+class Feature:
+    def __init__(self, name: str, config: FeatureConfig, model: Model | None) -> None:
+        self.name, self.config, self.model = name, config, model
+        common = config.common
+        try:
+            self.extractor = extractors.find(common.extractor)(
+                config.own, Path(model.folder) if model else None
+            )
+        except FeatshardError as error:
+            raise FeatshardError(f"feature {name!r}: {error}") from None
+        self.reads = self.extractor.reads
+        self.dtype, self.encoding = common.dtype, common.encoding
+        self.suffix = encodings.SUFFIXES[self.encoding]
+        # The revision stands for the model, wherever it lies and whatever it is called.
+        own = {
+            key: value
+            for key, value in settings.changed(config.own).items()
+            if key not in ("model", "revision")
+        }
+        self.recipe = digest(
+            common.extractor,
+            self.extractor.version,
+            own,
+            model and model.revision,
+            audio.RESAMPLER,
+            self.dtype,
+            self.encoding,
+        )
+
+    @classmethod
+    def from_spec(cls, spec: FeatureSpec) -> "Feature":
+        return cls(spec.name, parse_feature(spec.name, spec.settings), spec.model)
+
+    def spec(self) -> FeatureSpec:
+        return FeatureSpec(self.name, self.config.as_mapping(), self.model)
+
+    def digests(self, shard: Shard, stamps: str) -> Digests:
+        inputs = shard.text if self.reads == "text" else shard.audio
+        return Digests(self.recipe, digest(self.recipe, inputs), shard.metadata, stamps)
+
+    def num_frames(self, duration: float) -> int | None:
+        rate = self.extractor.sample_rate
+        return self.extractor.num_frames(audio.num_samples(duration, rate)) if rate else None
+
+    def describe(self) -> dict[str, Any]:
+        """Return the feature's entry in `dataset.yaml`."""
+        extractor = self.extractor
+        hop, rate = extractor.hop, extractor.sample_rate
+        return {
+            "dtype": self.dtype,
+            "shape": list(extractor.shape),
+            "encoding": self.encoding,
+            "member": f"KEY.{self.suffix}",
+            "frame_shift": hop / rate if hop and rate else None,
+            "hop": hop,
+            "sample_rate": rate,
+            "pad_value": extractor.pad_value,
+            "extractor": self.config.common.extractor,
+            "extractor_version": extractor.version,
+            "settings": msgspec.to_builtins(self.config.own),
+            "model": self.model and {"name": self.model.name, "revision": self.model.revision},
+            "resampler": audio.RESAMPLER if self.reads == "audio" else None,
+            "recipe": self.recipe,
+        }

@@ -1,0 +1,67 @@
+"""Decoding through FFmpeg's libraries, for the formats that libsndfile lacks or misreads."""
+
+from typing import BinaryIO
+
+import av
+import numpy as np
+
+from featshard.errors import ItemError
+
+# Audio containers only: FFmpeg also opens playlists, which make it read other files and hosts.
+_OPTIONS = {"format_whitelist": "mp3,ogg,mov,matroska,aac,wav,flac,nistsphere,asf,amr,wv"}
+
+
+def _open(file: BinaryIO) -> av.container.InputContainer:
+    file.seek(0)
+    try:
+        container = av.open(_Unnamed(file), mode="r", container_options=_OPTIONS, metadata_errors="ignore")
+    except av.FFmpegError:
+        raise ItemError("the file is corrupt, or in no known audio format") from None
+    if not container.streams.audio:
+        container.close()
+        raise ItemError("the file has no audio stream")
+    return container
+
+
+class _Unnamed:
+    """Hides the file's name, so that the format is found by content and not by suffix."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.read, self.tell, self._file = file.read, file.tell, file
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except OSError:  # FFmpeg probes before the start of very short files
+            return -1
+
+
+def stated_duration(file: BinaryIO) -> float | None:
+    with _open(file) as container:
+        return None if container.duration is None else container.duration / av.time_base
+
+
+def decode(file: BinaryIO) -> tuple[np.ndarray, int]:
+    """Return all samples, as float32 of shape (samples, channels), and their rate."""
+    blocks, shapes = [], set()
+    with _open(file) as container:
+        try:
+            for frame in container.decode(audio=0):
+                shapes.add((frame.sample_rate, frame.layout.nb_channels))
+                block = frame.to_ndarray()
+                blocks.append(block.T if frame.format.is_planar else block.reshape(frame.samples, -1))
+        except av.FFmpegError as error:
+            raise ItemError(f"the audio file is corrupt or truncated ({error.strerror})") from None
+    if not blocks:
+        raise ItemError("the audio has no samples")
+    if len(shapes) > 1:
+        raise ItemError("the sample rate or the channels change within the file; convert it to FLAC")
+    return _to_float(np.concatenate(blocks)), shapes.pop()[0]
+
+
+def _to_float(samples: np.ndarray) -> np.ndarray:
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    full_scale = 2 ** (8 * samples.dtype.itemsize - 1)
+    centre = full_scale if samples.dtype.kind == "u" else 0
+    return (samples.astype(np.float32) - centre) / full_scale

@@ -1,0 +1,80 @@
+"""What an output remembers between runs. Losing it costs a reread of the tars, and no extraction."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from featshard.shards import Tar
+
+STATE_FOLDER = ".featshard"
+_HISTORY_FILE = "history.json"
+
+
+class Note(msgspec.Struct, omit_defaults=True):
+    """What a job says of one tar. Times and host names go here, and never into the tar."""
+
+    source: str
+    feature: str
+    shard: int
+    state: Literal["started", "done", "failed"]
+    log: str = ""
+    cause: str = ""
+    items: list[str] = []
+    final: bool = False  # trying again cannot help
+    warning: str = ""
+    identity: str = ""
+    modified: int = 0
+
+
+class History(msgspec.Struct):
+    reread: dict[str, dict[int, tuple[str, int]]] = {}
+    revisions: dict[str, str] = {}
+    snakemake_logs: list[str] = []
+
+    def learn(self, note: Note) -> None:
+        if note.state == "done":
+            self.reread.setdefault(f"{note.source}/{note.feature}", {})[note.shard] = (
+                note.identity,
+                note.modified,
+            )
+
+    def was_reread(self, source: str, feature: str, shard: int, tar: Tar) -> bool:
+        """Say whether this very file passed validation. A copy of it has another time, and has not."""
+        known = self.reread.get(f"{source}/{feature}", {}).get(shard)
+        return known == (tar.summary.identity, tar.modified)
+
+
+def history_path(output: Path) -> Path:
+    return output / STATE_FOLDER / _HISTORY_FILE
+
+
+def run_folders(output: Path) -> list[Path]:
+    return sorted((output / STATE_FOLDER).glob("run-*/"), key=os.path.getmtime)
+
+
+def note_path(run_folder: Path, source: str, feature: str, shard: int) -> Path:
+    return run_folder / "notes" / f"{source}+{feature}+{shard:06d}.json"
+
+
+def read_note(path: Path) -> Note | None:
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=Note)
+    return None
+
+
+def read_notes(run_folder: Path) -> list[Note]:
+    return [note for path in sorted(run_folder.glob("notes/*.json")) if (note := read_note(path))]
+
+
+def load_history(output: Path) -> History:
+    """Return the history, with what the jobs of an unfinished run have noted since."""
+    history = History()
+    with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        history = msgspec.json.decode(history_path(output).read_bytes(), type=History)
+    for folder in run_folders(output):
+        for note in read_notes(folder):
+            history.learn(note)
+    return history

@@ -1,0 +1,166 @@
+"""The file `index.bin`: finds any item by id or position with a few small reads. See docs/store.md."""
+
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from featshard.errors import FeatshardError
+from featshard.files import OpenFile, checksum
+from featshard.items import id_hash
+from featshard.shards import FORMAT_VERSION, Entry
+
+INDEX_FILE = "index.bin"
+_MAGIC = b"featshrd"
+_FOOTER = struct.Struct("<QQI8s")  # the header's size and checksum, the format version, the magic
+_ITEM_FIELDS, _ARRAY_FIELDS = "dQIQ", "QQQQ"
+_SLOT = np.dtype([("hash", "<u8"), ("position", "<u8")])
+_IDS_PER_BUCKET = 16
+
+
+class Header(msgspec.Struct):
+    dataset: dict[str, Any]  # what dataset.yaml says
+    shards: list[int]
+    counts: list[int]
+    identities: dict[str, list[str]]  # of each feature's tars, in the order of the features
+    rows: int = 0  # where each section starts
+    slots: int = 0
+    buckets: int = 0
+    bucket_bits: int = 0
+
+
+def _row_struct(features: int) -> struct.Struct:
+    return struct.Struct("<" + _ITEM_FIELDS + _ARRAY_FIELDS * features)
+
+
+class IndexWriter:
+    """Streams items into an index. It holds 8 bytes per item, and as much again to sort them."""
+
+    def __init__(self, file: BinaryIO, features: int, scratch: Path) -> None:
+        self._file = file
+        self._row = _row_struct(features)
+        self._rows = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 - closed by finish()
+        self._hashes = bytearray()
+
+    def add_shard(self, items: Iterable[tuple[bytes, Sequence[Entry]]]) -> None:
+        """Add items, each as its KEY.json and its entry in every feature's tar."""
+        offset = self._file.tell()
+        for metadata, entries in items:
+            fields = [entries[0].duration, offset, len(metadata), checksum(metadata)]
+            for entry in entries:
+                fields += (entry.offset, entry.size, entry.checksum, entry.shape[0] if entry.shape else 0)
+            self._rows.write(self._row.pack(*fields))
+            self._hashes += id_hash(entries[0].id).to_bytes(8, "little")
+            offset += self._file.write(metadata)
+
+    def finish(self, header: Header) -> None:
+        header.rows = self._file.tell()
+        with self._rows:
+            self._rows.seek(0)
+            shutil.copyfileobj(self._rows, self._file)
+
+        header.slots = self._file.tell()
+        hashes = np.frombuffer(self._hashes, "<u8")
+        order = np.argsort(hashes, kind="stable")
+        for first in range(0, len(order), 1 << 16):
+            slots = np.empty(len(positions := order[first : first + (1 << 16)]), _SLOT)
+            slots["hash"], slots["position"] = hashes[positions], positions
+            self._file.write(slots.tobytes())
+
+        header.buckets = self._file.tell()
+        header.bucket_bits = max(1, (len(hashes) // _IDS_PER_BUCKET).bit_length())
+        bounds = np.arange(1 << header.bucket_bits, dtype=np.uint64) << np.uint64(64 - header.bucket_bits)
+        starts = np.append(np.searchsorted(hashes, bounds, sorter=order), len(hashes))
+        self._file.write(starts.astype("<u8").tobytes())
+
+        data = msgspec.json.encode(header)
+        self._file.write(data + _FOOTER.pack(len(data), checksum(data), FORMAT_VERSION, _MAGIC))
+
+
+class Row:
+    """Where one item's metadata and arrays lie."""
+
+    __slots__ = ("_fields", "position")
+
+    def __init__(self, position: int, fields: tuple[Any, ...]) -> None:
+        self.position, self._fields = position, fields
+
+    @property
+    def duration(self) -> float:
+        return float(self._fields[0])
+
+    @property
+    def metadata(self) -> tuple[int, ...]:
+        """Return the offset in the index, the size and the checksum."""
+        return self._fields[1:4]
+
+    def array(self, feature: int) -> tuple[int, ...]:
+        """Return the offset in the tar, the size, the checksum and the first axis's length."""
+        return self._fields[4 + 4 * feature : 8 + 4 * feature]
+
+
+class Index:
+    """An open index. It keeps reading the same file when a run replaces it."""
+
+    def __init__(self, store: Path) -> None:
+        self._file = OpenFile(store / INDEX_FILE)
+        self.header = self._read_header()
+        self.count = sum(self.header.counts)
+        self._row = _row_struct(len(self.header.identities))
+
+    @property
+    def dataset(self) -> Mapping[str, Any]:
+        return self.header.dataset
+
+    def _read_header(self) -> Header:
+        end = self._file.size - _FOOTER.size
+        if end < 0:
+            raise self._damaged()
+        size, expected, version, magic = _FOOTER.unpack(self._file.read(end, _FOOTER.size))
+        if magic != _MAGIC or size > end or version < 1:
+            raise self._damaged()
+        require_known_format(self._file.path, version)
+        data = self._file.read(end - size, size)
+        if checksum(data) != expected:
+            raise self._damaged()
+        return msgspec.json.decode(data, type=Header)
+
+    def row(self, position: int) -> Row:
+        data = self._file.read(self.header.rows + position * self._row.size, self._row.size)
+        return Row(position, self._row.unpack(data))
+
+    def metadata(self, row: Row) -> bytes:
+        offset, size, expected = row.metadata
+        if offset + size > self.header.rows or checksum(data := self._file.read(offset, size)) != expected:
+            raise self._damaged()
+        return data
+
+    def candidates(self, item_id: str) -> Iterator[int]:
+        """Yield the positions whose id has the same hash: nearly always one or none."""
+        wanted = id_hash(item_id)
+        bucket = wanted >> (64 - self.header.bucket_bits)
+        first, last = struct.unpack("<QQ", self._file.read(self.header.buckets + 8 * bucket, 16))
+        if not first <= last <= self.count:
+            raise self._damaged()
+        slots = self._file.read(self.header.slots + first * _SLOT.itemsize, (last - first) * _SLOT.itemsize)
+        for found, position in struct.iter_unpack("<QQ", slots):
+            if found == wanted:
+                if position >= self.count:
+                    raise self._damaged()
+                yield position
+
+    def _damaged(self) -> FeatshardError:
+        return FeatshardError(f"{self._file.path} is damaged. Delete it and run the workflow to rebuild it.")
+
+
+def require_known_format(path: Path, version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise FeatshardError(
+            f"{path} has format version {version}, and this featshard reads version {FORMAT_VERSION}. "
+            "Upgrade featshard to open it."
+        )

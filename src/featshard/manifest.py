@@ -1,0 +1,131 @@
+"""The file `manifest.sqlite`: a source's items, grouped by shard, so that a job reads only its own."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from errno import ENOSPC
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from featshard.errors import FeatshardError
+from featshard.items import Item
+
+MANIFEST_FILE = "manifest.sqlite"
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA locking_mode = EXCLUSIVE;
+    CREATE TABLE source (value TEXT);
+    CREATE TABLE shards (number INTEGER PRIMARY KEY, value TEXT);
+    CREATE TABLE blocks (shard INTEGER, id_hashes BLOB, items BLOB);
+    CREATE INDEX blocks_by_shard ON blocks (shard);
+"""
+
+
+class Source(msgspec.Struct, frozen=True):
+    root: str
+    shard_size: int
+    columns: dict[str, str]
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """A shard's size, and digests of its items in order."""
+
+    number: int
+    items: int
+    audio: str
+    text: str
+    metadata: str
+
+
+def _connect(path: Path, option: str) -> sqlite3.Connection:
+    # The file has one writer and never changes afterwards, and many cluster file systems have no locks.
+    return sqlite3.connect(f"{path.absolute().as_uri()}?{option}", uri=True)
+
+
+class ManifestWriter:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._database = _connect(path, "nolock=1")
+
+    def __enter__(self) -> Self:
+        with self._writing():
+            self._database.executescript(_SCHEMA)
+        return self
+
+    def add(self, shard: int, items: Sequence[Item], hashes: np.ndarray) -> None:
+        block = (shard, hashes.astype("<u8").tobytes(), zlib.compress(msgspec.json.encode(items), 1))
+        with self._writing():
+            self._database.execute("INSERT INTO blocks VALUES (?, ?, ?)", block)
+
+    def finish(self, source: Source, shards: Sequence[Shard]) -> None:
+        with self._writing(), self._database:
+            self._database.execute("INSERT INTO source VALUES (?)", [msgspec.json.encode(source).decode()])
+            rows = ((shard.number, msgspec.json.encode(shard).decode()) for shard in shards)
+            self._database.executemany("INSERT INTO shards VALUES (?, ?)", rows)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._database.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:  # SQLite reports a full quota as an I/O error
+            raise OSError(ENOSPC, str(error), str(self._path)) from None
+
+
+class Manifest:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.source = msgspec.json.decode(self._query("SELECT value FROM source")[0][0], type=Source)
+
+    def shards(self) -> list[Shard]:
+        rows = self._query("SELECT value FROM shards ORDER BY number")
+        return [msgspec.json.decode(value, type=Shard) for (value,) in rows]
+
+    def shard(self, number: int) -> Shard:
+        return msgspec.json.decode(
+            self._query("SELECT value FROM shards WHERE number = ?", number)[0][0], type=Shard
+        )
+
+    def items(self, shard: int) -> list[Item]:
+        blocks = self._query("SELECT items FROM blocks WHERE shard = ? ORDER BY rowid", shard)
+        try:
+            return [item for (block,) in blocks for item in _decode_items(zlib.decompress(block))]
+        except zlib.error as error:
+            raise self._damaged(error) from None
+
+    def id_hashes(self) -> Iterator[tuple[int, bytes]]:
+        """Yield shard numbers, each with the hashes of some of its ids."""
+        with self._reading() as database:
+            yield from database.execute("SELECT shard, id_hashes FROM blocks")
+
+    def _query(self, query: str, *values: int) -> list[tuple[bytes, ...]]:
+        with self._reading() as database:
+            rows = database.execute(query, values).fetchall()
+        if not rows:
+            raise self._damaged("rows are missing")
+        return rows
+
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(_connect(self.path, "mode=ro&immutable=1")) as database:
+                yield database
+        except sqlite3.DatabaseError as error:
+            raise self._damaged(error) from None
+
+    def _damaged(self, cause: object) -> FeatshardError:
+        return FeatshardError(f"{self.path} is damaged ({cause}). Delete it and run again to rebuild it.")
+
+
+def open_manifest(store: Path) -> Manifest | None:
+    return Manifest(store / MANIFEST_FILE) if (store / MANIFEST_FILE).exists() else None
+
+
+_decode_items = msgspec.json.Decoder(list[Item]).decode

@@ -1,0 +1,118 @@
+"""Finds models, pins them to a revision, and fetches them. Only the submitting host uses the network."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from featshard.errors import FeatshardError
+from featshard.files import digest, file_digest
+
+_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_HUB_NAME = r"[\w][\w.-]*(/[\w][\w.-]*)?"
+_LOCAL = "files-"  # starts the revision of a model that is a folder
+
+
+class ModelUnreachable(FeatshardError):
+    """The model is not in the cache, and the hub does not give it."""
+
+
+class Model(msgspec.Struct, frozen=True):
+    name: str  # as the config gives it
+    revision: str  # the hub's commit, or a digest of a folder's files
+    folder: str
+
+    @property
+    def is_local(self) -> bool:
+        return self.revision.startswith(_LOCAL)
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def resolve(name: str, revision: str | None, folder: Path) -> Model:
+    """Pin a model, which is `folder` if that exists. Of a hub model this fetches the settings alone."""
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise FeatshardError(f"{folder} has no config.json. Give a folder written by `save_pretrained`.")
+        return Model(name, _folder_revision(folder), str(folder))
+    if not re.fullmatch(_HUB_NAME, name):
+        raise FeatshardError(
+            f"the model {name} is neither a folder nor a Hugging Face name. Correct `model`."
+        )
+    config = _hub_file(name, revision, "config.json")
+    if config is None:
+        raise FeatshardError(f"the model {name} has no config.json, so transformers cannot load it.")
+    for file in _SETTINGS_FILES:
+        _hub_file(name, config.parent.name, file)
+    return Model(name, config.parent.name, str(config.parent))
+
+
+def fetch(model: Model, other_files: Iterable[str] = ()) -> None:
+    """Put the weights into the cache. What is already there costs no request."""
+    if model.is_local:
+        return
+    for file in other_files:
+        _hub_file(model.name, model.revision, file)
+    cached_first = sorted(_WEIGHT_FILES, key=lambda file: not (Path(model.folder) / file).exists())
+    for file in cached_first:
+        if path := _hub_file(model.name, model.revision, file):
+            if file.endswith(".json"):
+                for part in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
+                    _hub_file(model.name, model.revision, part)
+            return
+    raise FeatshardError(f"the model {model.name} has no weights that transformers can load.")
+
+
+def require_unchanged(model: Model) -> None:
+    folder = Path(model.folder)
+    if not folder.is_dir():
+        raise FeatshardError(
+            f"the model {model.name} is not in {folder} on this host. "
+            "Keep it, or HF_HOME, on a disk that the compute nodes see."
+        )
+    if model.is_local and _folder_revision(folder) != model.revision:
+        raise FeatshardError(f"the files in {folder} have changed since the plan was made. Run again.")
+
+
+def _folder_revision(folder: Path) -> str:
+    def matters(path: Path) -> bool:
+        return path.name.startswith(
+            ("model", "pytorch_model", "config.", "preprocessor", "processor", "tokenizer")
+        ) or (
+            path.stem in ("vocab", "merges", "special_tokens_map", "added_tokens") or path.suffix == ".model"
+        )
+
+    files = sorted(path for path in folder.iterdir() if path.is_file() and matters(path))
+    return _LOCAL + digest([(path.name, file_digest(path)) for path in files])
+
+
+def _hub_file(name: str, revision: str | None, file: str) -> Path | None:
+    """Return a file of a hub model, or None if that revision has none."""
+    try:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+    except ImportError:
+        raise FeatshardError("models need huggingface_hub. Install featshard's `models` extra.") from None
+    try:
+        if revision and is_commit(revision):
+            cached = hub.try_to_load_from_cache(name, file, revision=revision)
+            if cached is not None:  # a path, or a note that the file does not exist
+                return Path(cached) if isinstance(cached, str) else None
+        return Path(hub.hf_hub_download(name, file, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise ModelUnreachable(
+            f"{file} of the model {name} is not in the cache and could not be fetched "
+            f"({type(error).__name__}). Check the name, the revision and the network, or give a folder."
+        ) from None

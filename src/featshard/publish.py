@@ -1,0 +1,150 @@
+"""Turns the validated tars of a source into a store: the index, the validation record, dataset.yaml."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from featshard import metadata, shards, staging
+from featshard.errors import FeatshardError, ShardError
+from featshard.features import Feature
+from featshard.files import atomic, digest, file_digest, write_json
+from featshard.index import INDEX_FILE, Header, Index, IndexWriter
+from featshard.manifest import Manifest
+from featshard.shards import FORMAT_VERSION, Tar
+from featshard.store import DATASET_FILE, read_dataset_file
+
+VALIDATION_FILE = "validation.json"
+Identities = Mapping[str, Mapping[int, str]]  # feature -> shard -> the identity of its tar
+
+_HOW_TO_READ = """\
+Each tar is a WebDataset shard, and every feature has the same items in the same order.
+An item is two members: its array, and KEY.json with its id, text, speaker and duration.
+KEY is the id with dots, slashes and the like percent-encoded. Time is the first axis.
+The last member, __featshard__, is no item; WebDataset passes over it. In Python:
+
+    import glob, webdataset
+    tars = sorted(glob.glob("STORE/{name}/*.tar"))
+    for sample in webdataset.WebDataset(tars, shardshuffle=False).decode():
+        print(sample["json"]["id"], sample["{suffix}"])
+"""
+
+
+class Remark(msgspec.Struct):
+    id: str
+    shard: int
+    cause: str
+    audio: str
+    feature: str = ""
+
+
+class Validation(msgspec.Struct):
+    """The validation record: which tars passed, and what was said about their items."""
+
+    format_version: int
+    tars: dict[str, dict[int, str]]
+    skipped: list[Remark]
+    warnings: list[Remark]
+    index_checksum: str = ""
+
+
+def store_digest(features: Sequence[Feature], identities: Identities) -> str:
+    return digest(
+        [(feature.name, feature.describe(), sorted(identities[feature.name].items())) for feature in features]
+    )
+
+
+def is_published(store: Path, features: Sequence[Feature], identities: Identities) -> bool:
+    try:
+        found = {read_dataset_file(store).get("digest"), Index(store).dataset["digest"]}
+    except (FeatshardError, FileNotFoundError):
+        return False
+    return found == {store_digest(features, identities)} and (store / VALIDATION_FILE).exists()
+
+
+def publish(
+    store: Path,
+    features: Sequence[Feature],
+    folders: Mapping[str, Path],
+    manifest: Manifest,
+    validation: Validation,
+    scratch: Path,
+) -> None:
+    with atomic(store / INDEX_FILE, scratch) as file:
+        writer = IndexWriter(file, len(features), scratch)
+        header = _add_items(writer, features, folders, manifest, validation)
+        writer.finish(header)
+        file.flush()
+        validation.index_checksum = file_digest(Path(file.name))
+        # The old store is readable up to here. A later run may have taken over; it removes `scratch`.
+        scratch.stat()
+        for name, tars in validation.tars.items():
+            staging.promote(store / name, folders[name])
+            for shard, path in shards.shard_files(store / name):
+                if shard not in tars:
+                    path.unlink()
+    write_json(store / VALIDATION_FILE, validation, scratch)
+    with atomic(store / DATASET_FILE, scratch) as file:  # last: it says that the store is finished
+        file.write(yaml.dump(header.dataset, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode())
+
+
+def _add_items(
+    writer: IndexWriter,
+    features: Sequence[Feature],
+    folders: Mapping[str, Path],
+    manifest: Manifest,
+    validation: Validation,
+) -> Header:
+    columns = manifest.source.columns
+    header = Header({}, [], [], {feature.name: [] for feature in features})
+    described = {feature.name: feature.describe() | {"bytes": 0} for feature in features}
+    seconds = 0.0
+    for shard in manifest.shards():
+        tars = {name: Tar(shards.locate(folders[name], shard.number)) for name in described}
+        for name, tar in tars.items():
+            if tar.summary.identity != validation.tars[name][shard.number]:
+                raise ShardError(f"{tar.path} has changed since it was validated. Run again.")
+        tables = [tar.table().entries for tar in tars.values()]
+        if not tables[0]:
+            continue
+        items = {item.id: item for item in manifest.items(shard.number)}
+        writer.add_shard(
+            (metadata.encode(items[entries[0].id], entries[0].duration, columns), entries)
+            for entries in zip(*tables, strict=True)
+        )
+        seconds += math.fsum(entry.duration for entry in tables[0])
+        header.shards.append(shard.number)
+        header.counts.append(len(tables[0]))
+        for name, tar in tars.items():
+            header.identities[name].append(tar.summary.identity)
+            described[name]["bytes"] += tar.size
+
+    header.dataset = {
+        "format_version": FORMAT_VERSION,
+        "items": sum(header.counts),
+        "skipped": len(validation.skipped),
+        "shards": len(header.shards),
+        "shard_size": manifest.source.shard_size,
+        "seconds": round(seconds, 3),
+        "columns": columns,
+        "features": described,
+        "how_to_read": _HOW_TO_READ.format(name=features[0].name, suffix=features[0].suffix),
+        "digest": store_digest(features, validation.tars),
+    }
+    return header
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes lists on one line and long text as a block."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)

@@ -1,0 +1,48 @@
+"""What of an existing tar still holds. The plan and the jobs ask the same question here."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from featshard.features import Feature
+from featshard.items import Item, audio_path, input_key, stamp_key, stamp_of
+from featshard.shards import Entry, Skip, Tar
+
+
+@dataclass(frozen=True)
+class Policy:
+    root: str
+    check_audio: bool
+    skip: bool  # `on_error: skip`
+    recipes: Collection[str]  # of all features: an item that one refuses is left out of the others
+
+    def skip_holds(self, skip: Skip) -> bool:
+        """Say whether the cause of a skip is still there. Skipped files are few, so always look at them."""
+        if not self.skip or (skip.recipe and skip.recipe not in self.recipes):
+            return False
+        path = os.path.join(self.root, skip.audio)  # noqa: PTH118
+        return skip.reads == "text" or skip.stamp == stamp_key(stamp_of(path))
+
+    def carry_over(
+        self, tar: Tar | None, feature: Feature, items: Sequence[Item]
+    ) -> list[Entry | Skip | None]:
+        """Return for each item its array's entry or its skip, or None where it must be computed."""
+        if tar is None or tar.summary.digests.recipe != feature.recipe:
+            return [None] * len(items)
+        table = tar.table()
+        old: dict[str, Entry | Skip] = {entry.id: entry for entry in table.entries}
+        old |= {skip.id: skip for skip in table.skips}
+        return [
+            kept if (kept := old.get(item.id)) and self._holds(kept, feature, item) else None
+            for item in items
+        ]
+
+    def _holds(self, old: Entry | Skip, feature: Feature, item: Item) -> bool:
+        if isinstance(old, Skip):
+            return old.key == input_key(item, old.reads) and self.skip_holds(old)
+        if old.key != input_key(item, feature.reads):
+            return False
+        return feature.reads == "text" or not self.check_audio or old.stamp == self.stamp(item)
+
+    def stamp(self, item: Item) -> int:
+        return stamp_key(stamp_of(audio_path(item, self.root)))

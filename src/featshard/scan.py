@@ -1,0 +1,192 @@
+"""One pass over a source: checks its items, gives each a shard, and digests each shard."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import xxhash
+
+from featshard.assign import Assigner, known_ids
+from featshard.config import RunSettings
+from featshard.errors import SHOWN_PROBLEMS, FeatshardError, Problems
+from featshard.files import digest
+from featshard.items import Item, Stamp, audio_path, audio_spec, id_hash, stamp_key, stamp_of, stamps_bytes
+from featshard.manifest import ManifestWriter, Shard, Source, open_manifest
+from featshard.metadata import ColumnSurvey
+from featshard.sources import Located, SourceSettings, open_source
+from featshard.sources.base import place
+
+MAX_ID_LENGTH = 1000
+MAX_PATH_LENGTH = 4000
+SAMPLE_SIZE = 1000
+_CHUNK = 4000
+_SLOW_STAT = 100e-6  # seconds; above this the disk is remote, and threads hide its latency
+_encode_lines = msgspec.json.Encoder(order="deterministic").encode_lines
+
+
+@dataclass
+class Scan:
+    source: Source
+    shards: list[Shard]
+    stamps: dict[int, str] | None  # for each shard; None where the audio files were not looked at
+    sample: list[Item]  # a uniform sample, for estimates
+    resharded: bool  # `shard_size` changed, so items were assigned afresh
+    left_out: Problems
+
+    @property
+    def items(self) -> int:
+        return sum(shard.items for shard in self.shards)
+
+
+def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spool: Path | None) -> Scan:
+    """Read a source, and write its manifest to `spool` if that is given. Memory: some 20 bytes per item."""
+    problems, missing = Problems(), Problems()
+    reader = open_source(settings, problems)
+    previous = open_manifest(store)
+    # Paths are digested without their root, so only the files themselves tell a moved corpus from another.
+    check_audio = run.check_audio or (previous is not None and previous.source.root != reader.root)
+    resharded = previous is not None and previous.source.shard_size != run.shard_size
+    assigner = Assigner(run.shard_size, () if resharded else known_ids(store, previous, run.shard_size))
+    digests: dict[int, _ShardDigests] = defaultdict(_ShardDigests)
+    survey, sample, all_hashes = ColumnSurvey(), _Sample(), bytearray()
+
+    with ManifestWriter(spool) if spool else nullcontext() as writer:
+        located = itertools.islice(reader.items, settings.limit)
+        while chunk := list(itertools.islice(located, _CHUNK)):
+            chunk = _usable(chunk, problems)
+            items = [item for item, _, _ in chunk]
+            hashes = np.array([id_hash(item.id) for item in items], np.uint64)
+            all_hashes += hashes.tobytes()
+            stamps = _stamps(chunk, reader.root, missing) if check_audio else None
+            for extra in [item.extra for item in items if item.extra]:
+                survey.add(extra)
+            sample.add(items)
+            for shard, places in _groups(assigner.assign(hashes)):
+                block = [items[place] for place in places.tolist()]
+                digests[shard].add(block, stamps and [stamps[place] for place in places.tolist()])
+                if writer:
+                    writer.add(shard, block, hashes[places])
+
+        del assigner
+        count = len(all_hashes) // 8
+        problems.extend(_duplicates(settings, np.frombuffer(all_hashes, np.uint64)))
+        # An unmounted corpus must not empty a store, even where bad items are skipped.
+        if run.on_error == "fail" or missing.count > run.max_skipped * count:
+            problems.extend(missing)
+        problems.check(f"source {name!r}", "No shard was changed. Correct these and run again.")
+        if not count:
+            raise FeatshardError(f"source {name!r}: {settings.path} holds no items.")
+
+        source = Source(reader.root, run.shard_size, survey.columns(count))
+        shards = [digests[number].finish(number, source) for number in sorted(digests)]
+        if writer:
+            writer.finish(source, shards)
+    shard_stamps = {number: state.stamps.hexdigest() for number, state in digests.items()}
+    return Scan(
+        source, shards, shard_stamps if check_audio else None, sample.items, resharded, reader.left_out
+    )
+
+
+def _usable(chunk: list[Located], problems: Problems) -> list[Located]:
+    kept = []
+    for located in chunk:
+        item = located[0]
+        if len(item.id) > MAX_ID_LENGTH:
+            problems.add(f"{place(*located[1:])}: the id is longer than {MAX_ID_LENGTH} characters")
+        elif len(item.audio) > MAX_PATH_LENGTH or "\0" in item.audio:
+            problems.add(f"{place(*located[1:])}: item {item.id!r}: {item.audio!r:.80} is not a path")
+        else:
+            kept.append(located)
+    return kept
+
+
+def _groups(shards: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each shard with the places of its items, in order."""
+    order = np.argsort(shards, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+        if len(places):
+            yield int(shards[places[0]]), places
+
+
+class _ShardDigests:
+    """Digests items line by line, so that the result does not depend on where chunks end."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.audio, self.text, self.rest, self.stamps = (xxhash.xxh3_64() for _ in range(4))
+
+    def add(self, items: Sequence[Item], stamps: Sequence[int] | None) -> None:
+        self.count += len(items)
+        self.audio.update(_encode_lines([(item.id, audio_spec(item)) for item in items]))
+        self.text.update(_encode_lines([(item.id, item.text) for item in items]))
+        self.rest.update(_encode_lines([(item.speaker, item.extra) for item in items]))
+        if stamps:
+            self.stamps.update(stamps_bytes(stamps))
+
+    def finish(self, number: int, source: Source) -> Shard:
+        audio, text = self.audio.hexdigest(), self.text.hexdigest()
+        # The audio counts as metadata too: it decides the duration.
+        return Shard(
+            number, self.count, audio, text, digest(audio, text, self.rest.hexdigest(), source.columns)
+        )
+
+
+def _stamps(chunk: Sequence[Located], root: str, missing: Problems) -> list[int]:
+    paths = [audio_path(item, root) for item, _, _ in chunk]
+    unique = list(dict.fromkeys(paths))
+    started = time.perf_counter()
+    found: list[Stamp] = [stamp_of(path) for path in unique[:32]]
+    if time.perf_counter() - started > 32 * _SLOW_STAT:
+        with ThreadPoolExecutor(16) as pool:
+            found += pool.map(stamp_of, unique[32:])
+    else:
+        found += map(stamp_of, unique[32:])
+    keys = dict(zip(unique, map(stamp_key, found), strict=True))
+    for (item, file, line), path in zip(chunk, paths, strict=True):
+        if not keys[path]:
+            missing.add(f"{place(file, line)}: item {item.id!r}: the audio file {path} does not exist")
+    return [keys[path] for path in paths]
+
+
+def _duplicates(settings: SourceSettings, hashes: np.ndarray) -> Problems:
+    """Find repeated ids by their hashes, and read the source again only to name them."""
+    problems = Problems()
+    hashes.sort()
+    repeats = hashes[1:][hashes[1:] == hashes[:-1]]
+    if not len(repeats):
+        return problems
+    suspects = set(np.unique(repeats)[: 100 * SHOWN_PROBLEMS].tolist())
+    first_seen: dict[str, str] = {}
+    for item, file, line in itertools.islice(open_source(settings, Problems()).items, settings.limit):
+        if id_hash(item.id) in suspects:
+            if item.id in first_seen:
+                problems.add(f"{place(file, line)}: duplicate id {item.id!r}, first at {first_seen[item.id]}")
+            first_seen.setdefault(item.id, place(file, line))
+    if problems.count:  # else two ids merely share a hash
+        problems.count = max(problems.count, len(repeats))
+    return problems
+
+
+class _Sample:
+    """Keeps a seeded, uniform sample: the items that drew the smallest numbers."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._draws = np.empty(0)
+        self.items: list[Item] = []
+
+    def add(self, items: list[Item]) -> None:
+        draws, pool = np.append(self._draws, self._random.random(len(items))), self.items + items
+        kept = (
+            np.argpartition(draws, SAMPLE_SIZE)[:SAMPLE_SIZE]
+            if len(pool) > SAMPLE_SIZE
+            else np.arange(len(pool))
+        )
+        self._draws, self.items = draws[kept], [pool[place] for place in kept.tolist()]

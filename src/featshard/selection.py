@@ -1,0 +1,67 @@
+"""The values of `only` and `redo`: SOURCE, FEATURE, or SOURCE/FEATURE/SHARD with `*` for any."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from featshard.errors import FeatshardError, suggest
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    text: str
+    source: str = "*"
+    feature: str = "*"
+    shards: range | None = None
+
+
+class Selection:
+    def __init__(
+        self, key: str, texts: str | list[str], sources: Collection[str], features: Collection[str]
+    ) -> None:
+        self._key, self._sources, self._features = key, sources, features
+        parts = (texts if isinstance(texts, str) else ",".join(texts)).split(",")
+        self._patterns = [self._parse(part.strip()) for part in parts if part.strip()]
+        self._unused = set(self._patterns)
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def has_source(self, source: str) -> bool:
+        return any(pattern.source in ("*", source) for pattern in self._patterns)
+
+    def has(self, source: str, feature: str, shard: int) -> bool:
+        matches = [
+            pattern
+            for pattern in self._patterns
+            if pattern.source in ("*", source)
+            and pattern.feature in ("*", feature)
+            and (pattern.shards is None or shard in pattern.shards)
+        ]
+        self._unused.difference_update(matches)
+        return bool(matches)
+
+    def require_all_used(self) -> None:
+        for pattern in self._unused:
+            raise FeatshardError(
+                f"`{self._key}={pattern.text}` matches no shard. `featshard status` lists them."
+            )
+
+    def _parse(self, text: str) -> _Pattern:
+        parts = text.split("/")
+        if parts[0] not in self._sources and parts[0] in self._features:
+            parts.insert(0, "*")
+        source, feature, shards, *extra = parts + ["*"] * (3 - len(parts))
+        numbers = re.fullmatch(r"(\d+)(?:-(\d+))?", shards)
+        if source not in ("*", *self._sources):
+            problem = (
+                f"{source!r} is no source or feature. {suggest(source, [*self._sources, *self._features])}"
+            )
+        elif feature not in ("*", *self._features):
+            problem = f"{feature!r} is no feature. {suggest(feature, self._features)}"
+        elif extra or not (numbers or shards == "*"):
+            problem = "write SOURCE/FEATURE/SHARD, where SHARD is a number or a range such as 3-7."
+        else:
+            span = range(int(numbers[1]), int(numbers[2] or numbers[1]) + 1) if numbers else None
+            return _Pattern(text, source, feature, span)
+        raise FeatshardError(f"`{self._key}={text}`: {problem}")

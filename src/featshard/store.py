@@ -1,0 +1,223 @@
+"""Reads a store by id, position or time."""
+
+import bisect
+import itertools
+import math
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+import numpy as np
+import yaml
+
+from featshard import encodings, metadata
+from featshard.errors import FeatshardError, ShardError, suggest
+from featshard.files import checksum
+from featshard.index import Index, Row, require_known_format
+from featshard.shards import Tar, tar_path
+
+DATASET_FILE = "dataset.yaml"
+MAX_OPEN_TARS = 128
+
+
+def read_dataset_file(store: Path) -> dict[str, Any]:
+    path = store / DATASET_FILE
+    try:
+        dataset = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (FileNotFoundError, NotADirectoryError):
+        inside = sorted(str(found.parent) for found in store.glob(f"*/{DATASET_FILE}"))
+        way_out = f"Open one of: {', '.join(inside)}." if inside else "Check the path, or finish its run."
+        raise FeatshardError(
+            f"{store} is not a finished store: it has no {DATASET_FILE}. {way_out}"
+        ) from None
+    except yaml.YAMLError:
+        dataset = None
+    if not isinstance(dataset, dict) or "format_version" not in dataset:
+        raise FeatshardError(f"{path} is damaged. Run the workflow again to rewrite it.")
+    require_known_format(path, dataset["format_version"])
+    return dataset
+
+
+class _Layout:
+    """How one feature's arrays are stored."""
+
+    def __init__(self, name: str, column: int, entry: Mapping[str, Any]) -> None:
+        self.name, self.column = name, column
+        self.dtype = np.dtype(entry["dtype"])
+        self.varies = bool(entry["shape"]) and entry["shape"][0] is None
+        self.fixed_shape = tuple(entry["shape"][self.varies :])
+        self.hop: float | None = entry["hop"]
+        self.sample_rate: int | None = entry["sample_rate"]
+
+    def shape(self, frames: int) -> tuple[int, ...]:
+        return (frames, *self.fixed_shape) if self.varies else self.fixed_shape
+
+
+class Store:
+    """The items of one source. It may be shared by threads, forked, pickled and copied."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        read_dataset_file(self.path)
+        try:
+            self._index = Index(self.path)
+        except FileNotFoundError as error:
+            raise FeatshardError(f"{error.filename} is missing. Run the workflow to rebuild it.") from None
+        dataset = self._index.dataset
+        self._columns = dataset["columns"]
+        self._layouts = {
+            name: _Layout(name, column, entry)
+            for column, (name, entry) in enumerate(dataset["features"].items())
+        }
+        self._shard_ends = list(itertools.accumulate(self._index.header.counts))
+        self._tars: dict[tuple[str, int], Tar] = {}
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The names of the stored features."""
+        return tuple(self._layouts)
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        """What `dataset.yaml` said when the store was opened."""
+        return self._index.dataset
+
+    def __len__(self) -> int:
+        return self._index.count
+
+    def __contains__(self, item_id: object) -> bool:
+        return isinstance(item_id, str) and self._find(item_id) is not None
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        return map(self._at, range(len(self)))
+
+    def __getitem__(self, key: str | SupportsIndex) -> Mapping[str, Any]:
+        """Return an item by id or position. Its arrays are read when they are used."""
+        return self._lookup(key)
+
+    def read(
+        self, key: str | SupportsIndex, feature: str, start: float = 0.0, duration: float | None = None
+    ) -> np.ndarray:
+        """Return an item's frames from `start` for `duration` seconds, or up to its end if that is sooner."""
+        item = self._lookup(key)
+        if feature not in self._layouts:
+            raise KeyError(f"{self.path} has no feature {feature!r}. {suggest(feature, self._layouts)}")
+        layout = self._layouts[feature]
+        if start == 0 and duration is None:
+            return self._read_whole(item.row, layout)
+        hop, rate = layout.hop, layout.sample_rate
+        if hop is None or rate is None:
+            raise ValueError(f"{feature!r} has no time axis, so it cannot be read by `start` and `duration`")
+        if not 0 <= start <= item.row.duration or not (duration is None or 0 <= duration < math.inf):
+            raise ValueError(
+                f"start={start}, duration={duration} lies outside {item['id']!r}, "
+                f"which lasts {item.row.duration:.3f} s"
+            )
+        frames = item.row.array(layout.column)[3]
+        first = min(frames, int((round(start * rate) + hop // 2) // hop))
+        count = frames if duration is None else int((round(duration * rate) + hop // 2) // hop)
+        return self._read_frames(item.row, layout, first, min(count, frames - first))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.info["digest"])
+
+    def __repr__(self) -> str:
+        return f"<Store {self.path}: {len(self):,} items; {', '.join(self.features)}>"
+
+    def _lookup(self, key: str | SupportsIndex) -> "_Item":
+        if isinstance(key, str):
+            if (item := self._find(key)) is None:
+                raise KeyError(key)
+            return item
+        position = operator.index(key)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"position {position} is outside a store of {len(self):,} items")
+        return self._at(position % len(self))
+
+    def _at(self, position: int) -> "_Item":
+        row = self._index.row(position)
+        return _Item(self, row, metadata.decode(self._index.metadata(row), self._columns))
+
+    def _find(self, item_id: str) -> "_Item | None":
+        items = map(self._at, self._index.candidates(item_id))
+        return next((item for item in items if item["id"] == item_id), None)
+
+    def _tar(self, position: int, feature: str) -> Tar:
+        place = bisect.bisect_right(self._shard_ends, position)
+        if (tar := self._tars.get((feature, place))) is None:
+            header = self._index.header
+            way_out = "If a run is updating the store, open it again afterwards; else run the workflow."
+            try:
+                tar = Tar(tar_path(self.path / feature, header.shards[place]))
+            except ShardError as error:
+                raise ShardError(f"{error}. {way_out}") from None
+            # Tars are replaced, never edited, so an open one that matched the index once always does.
+            if tar.summary.identity != header.identities[feature][place]:
+                raise ShardError(f"{tar.path} has changed since this index was written. {way_out}")
+            for oldest in list(self._tars)[: max(0, len(self._tars) + 1 - MAX_OPEN_TARS)]:
+                self._tars.pop(oldest, None)
+            self._tars[feature, place] = tar
+        return tar
+
+    def _read_whole(self, row: Row, layout: _Layout) -> np.ndarray:
+        offset, size, expected, frames = row.array(layout.column)
+        data = self._read_bytes(row, layout, offset, size)
+        if checksum(data.data) != expected:
+            raise self._damaged(row, layout)
+        return encodings.decode(data, layout.dtype, layout.shape(frames))
+
+    def _read_frames(self, row: Row, layout: _Layout, first: int, count: int) -> np.ndarray:
+        offset, size, _, frames = row.array(layout.column)
+        frame_size = math.prod(layout.fixed_shape) * layout.dtype.itemsize
+        data = self._read_bytes(
+            row, layout, offset + size - (frames - first) * frame_size, count * frame_size
+        )
+        return data.view(layout.dtype).reshape(layout.shape(count))
+
+    def _read_bytes(self, row: Row, layout: _Layout, offset: int, size: int) -> np.ndarray:
+        tar = self._tar(row.position, layout.name)
+        if not 0 <= offset <= offset + size <= tar.size:
+            raise self._damaged(row, layout)
+        data = np.empty(size, np.uint8)
+        if tar.read_into(data.data, offset) != size:
+            raise self._damaged(row, layout)
+        return data
+
+    def _damaged(self, row: Row, layout: _Layout) -> ShardError:
+        return ShardError(
+            f"{self._tar(row.position, layout.name).path}: item {self._at(row.position)['id']!r} is damaged. "
+            "Run `featshard verify` on the store, and then the workflow, to repair it."
+        )
+
+
+def _reopen(path: Path, digest: str) -> Store:
+    store = Store(path)
+    if store.info["digest"] != digest:  # positions would mean other items
+        raise FeatshardError(f"{path} was updated after it was opened. Open it again.")
+    return store
+
+
+class _Item(Mapping[str, Any]):
+    """An item's metadata, and its arrays, which are read at each use."""
+
+    def __init__(self, store: Store, row: Row, values: dict[str, Any]) -> None:
+        self._store, self.row, self._values = store, row, values
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._values:
+            return self._values[name]
+        return self._store._read_whole(self.row, self._store._layouts[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values or name in self._store._layouts
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain(self._values, self._store.features)
+
+    def __len__(self) -> int:
+        return len(self._values) + len(self._store.features)
+
+    def __repr__(self) -> str:
+        return f"<item {self._values}; {', '.join(self._store.features)}>"

@@ -1,0 +1,28 @@
+"""Amounts, written for people."""
+
+
+def size(count: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= factor:
+            return f"{count / factor:,.1f} {unit}"
+    return f"{count / 1e3:,.0f} kB"
+
+
+def hours(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:,.1f} hours"
+        if seconds >= 3600
+        else f"{seconds / 3600:.2g} hours ({seconds:,.0f} s)"
+    )
+
+
+def ranges(numbers: list[int]) -> str:
+    """Write sorted numbers as in "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:12]]
+    return ", ".join(shown + ["..."] * (len(runs) > 12))

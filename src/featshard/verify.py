@@ -1,0 +1,69 @@
+"""Rereads every byte of a store, with no need for its config or its audio."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from featshard import shards, streams, validate
+from featshard.errors import FeatshardError, Problems, ShardError
+from featshard.files import file_digest
+from featshard.index import INDEX_FILE, Index
+from featshard.publish import VALIDATION_FILE, Validation
+from featshard.shards import Tar
+from featshard.store import Store
+
+
+@dataclass
+class Finding:
+    size: int
+    damage: str | None = None
+    marked: bool = False  # the next run repairs it
+
+
+def verify(path: Path) -> Iterator[Finding]:
+    """Yield one finding for the index, and one for each tar."""
+    store = Store(path).path
+    header = Index(store).header
+    yield _verify_index(store)
+    tars = [
+        (store / name, shard, identity)
+        for name, identities in header.identities.items()
+        for shard, identity in zip(header.shards, identities, strict=True)
+    ]
+    yield from streams.parallel_map(lambda tar: _verify_tar(*tar), tars, min(8, os.cpu_count() or 1))
+
+
+def _verify_index(store: Path) -> Finding:
+    record, index = store / VALIDATION_FILE, store / INDEX_FILE
+    finding = Finding(index.stat().st_size)
+    try:
+        if msgspec.json.decode(record.read_bytes(), type=Validation).index_checksum != file_digest(index):
+            finding.damage = f"{index} is damaged (wrong checksum)"
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        finding.damage = f"{record} is missing or damaged"
+    if finding.damage:
+        with suppress(OSError):
+            record.unlink(missing_ok=True)  # without it, the next run indexes again
+            finding.marked = True
+    return finding
+
+
+def _verify_tar(folder: Path, shard: int, identity: str) -> Finding:
+    try:
+        tar, problems = Tar(shards.tar_path(folder, shard)), Problems()
+        for _ in validate.read_members(tar, tar.table(), problems):
+            pass
+        problems.check(str(tar.path), kind=ShardError)
+    except FeatshardError as error:
+        finding = Finding(0, str(error))
+        with suppress(OSError):  # the store may be read-only
+            shards.damage_mark(folder, shard).write_text(f"{error}\n")
+            finding.marked = True
+        return finding
+    if tar.summary.identity != identity:  # sound, so a run decides by its digests whether to keep it
+        return Finding(tar.size, f"{tar.path} is not the tar that was indexed; is a run unfinished?", True)
+    return Finding(tar.size)

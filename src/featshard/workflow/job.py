@@ -1,0 +1,134 @@
+"""One extraction job: makes its tars one after another, and notes how each ended."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+from featshard import extract, history, units
+from featshard.engine import Engine
+from featshard.errors import FeatshardError, explain, plural
+from featshard.features import Feature
+from featshard.history import Note
+from featshard.workflow import gpus
+from featshard.workflow.run import Run
+
+_PROGRESS_SECONDS = 15
+log = logging.getLogger("featshard")
+
+
+class JobRunner:
+    def __init__(self, run: Run, source: str, feature: str, name: str, threads: int, log_file: Path) -> None:
+        self._run, self._source, self._threads = run, source, threads
+        self._job = run.orders.sources[source].jobs[feature][name]
+        self._feature = Feature.from_spec(run.orders.features[feature])
+        self._log_file = str(log_file.resolve())
+        self._engine: Engine | None = None
+        self._warning = ""
+
+    def make_tars(self) -> bool:
+        """Return whether all are made. One that fails does not stop the others."""
+        log.debug("%s on %s, with %s", self._job.rule, socket.gethostname(), plural(self._threads, "thread"))
+        return all([self._make(shard) for shard in self._job.shards])  # noqa: C419 - no short cut
+
+    def _make(self, shard: int) -> bool:
+        label = f"{self._source}/{self._feature.name}/{shard:06d}"
+        earlier = history.read_note(
+            history.note_path(self._run.folder, self._source, self._feature.name, shard)
+        )
+        if earlier and earlier.state == "done":  # this job is a retry
+            return True
+        if earlier and earlier.final:
+            log.error("%s failed, and is not tried again:\n%s", label, earlier.cause)
+            return False
+
+        note = Note(self._source, self._feature.name, shard, "started", self._log_file)
+        signal.signal(signal.SIGTERM, lambda number, frame: self._stopped(note, frame))
+        started = time.monotonic()
+        try:
+            self._run.note(note)
+            summary, status = extract.make_tar(
+                self._run.target(self._source, self._feature),
+                shard,
+                self._get_engine(),
+                afresh=shard in self._job.afresh,
+                progress=_progress(label),
+            )
+            note.state, note.identity, note.modified = "done", summary.identity, status.st_mtime_ns
+            note.warning = self._warning
+            self._run.note(note)
+        except Exception as error:
+            self._fail(note, error)
+            log.error("%s failed:\n%s", label, note.cause)
+            return False
+        skipped = f", {summary.skipped} skipped" if summary.skipped else ""
+        made = f"{plural(summary.items, 'item')}{skipped}, {units.size(summary.size)}"
+        log.info("%s: written and validated (%s, %.1f s)", label, made, time.monotonic() - started)
+        return True
+
+    def _fail(self, note: Note, error: Exception) -> None:
+        if not self._run.folder.exists():
+            raise FeatshardError("a later run has taken over this output, so this job stops.") from None
+        note.state = "failed"
+        if isinstance(error, extract.BadItems):
+            note.cause, note.items, note.final = str(error), error.items, True
+        elif isinstance(error, FeatshardError | OSError):
+            note.cause = f"  {explain(error)}"
+        elif isinstance(error, MemoryError):
+            note.cause = "  the job ran out of memory. Give it more, or lower `batch_seconds`."
+        else:
+            log.debug("%s", traceback.format_exc())
+            note.cause = f"  {type(error).__name__}: {error} (the log has the traceback)"
+        with suppress(OSError):  # the disk may be full
+            self._run.note(note)
+
+    def _stopped(self, note: Note, frame: FrameType | None) -> NoReturn:
+        if note.state == "started":
+            note.state, note.cause = "failed", "  the job was stopped: cancelled, preempted or out of time."
+            with suppress(OSError):
+                self._run.note(note)
+        os._exit(128 + signal.SIGTERM)  # at once: a thread may be deep in a long batch
+
+    def _get_engine(self) -> Engine | None:
+        if self._engine is None and self._job.rule != "repack":
+            device = self._gpu() if self._job.rule == "extract_gpu" else "cpu"
+            self._engine = Engine(self._feature, device, self._threads)
+        return self._engine
+
+    def _gpu(self) -> str:
+        if self._run.orders.local_gpus and "torch" not in sys.modules:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus.claim(self._run.orders.local_gpus, self._run.folder)
+        from featshard.extractors.runtime import torch
+
+        log.debug("CUDA_VISIBLE_DEVICES=%s", os.environ.get("CUDA_VISIBLE_DEVICES"))
+        if torch.cuda.is_available():
+            return "cuda"
+        cause = (
+            f"the job was given a GPU, but PyTorch {torch.__version__} on {socket.gethostname()} finds none"
+        )
+        if self._feature.config.common.device == "cuda":
+            raise FeatshardError(f"{cause}. Check the driver and PyTorch's CUDA build, or set `device: cpu`.")
+        self._warning = f"{cause}, so it ran on CPU. `device: cuda` makes this an error."
+        log.warning("warning: %s", self._warning)
+        return "cpu"
+
+
+def _progress(label: str) -> Callable[[int, int, float], None]:
+    started = shown = time.monotonic()
+
+    def show(done: int, total: int, seconds: float) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown >= _PROGRESS_SECONDS and done < total:
+            shown, spent = now, now - started
+            speed, left = seconds / spent, spent * (total - done) / done
+            log.info("%s: %d of %d items, %.0f x real time, %.0f s left", label, done, total, speed, left)
+
+    return show

@@ -1,0 +1,146 @@
+"""What a run says at its end, and what `featshard status` says at any time."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+
+from featshard import shards, units
+from featshard.config import Config
+from featshard.errors import SHOWN_PROBLEMS, Problems, plural
+from featshard.history import Note, load_history, read_notes, run_folders
+from featshard.plan import SourcePlan, make_plan
+from featshard.publish import VALIDATION_FILE, Remark, Validation
+from featshard.store import Store
+from featshard.workflow import lock
+
+_KILLED = "  the job was killed before it could say why: out of memory, out of time, or with its run."
+
+
+def made(path: Path) -> str:
+    """Describe a finished store, and how to read it."""
+    store = Store(path)
+    info, shown = store.info, os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+    counts = [plural(len(store), "item"), units.hours(info["seconds"]), plural(info["shards"], "shard")]
+    lines = [f"{shown}: {', '.join(counts)}"]
+    for name, entry in info["features"].items():
+        shape = ", ".join("frames" if size is None else str(size) for size in entry["shape"])
+        lines.append(f"  {name}: {entry['dtype']} ({shape}), {units.size(entry['bytes'])}")
+    validation = msgspec.json.decode((path / VALIDATION_FILE).read_bytes(), type=Validation)
+    for remarks, what in ((validation.skipped, "skipped item"), (validation.warnings, "warning")):
+        if remarks:
+            lines += [f"{plural(len(remarks), what)}, all listed in {VALIDATION_FILE}:", _remarks(remarks)]
+    lines += [
+        "Read it in Python:",
+        "  import featshard",
+        f"  store = featshard.open({shown!r})",
+        f"  store[{store[0]['id']!r}][{store.features[0]!r}]",
+    ]
+    return "\n".join(lines)
+
+
+def _remarks(remarks: Iterable[Remark]) -> str:
+    problems = Problems()
+    for remark in remarks:
+        problems.add(f"item {remark.id!r} ({remark.audio}): {remark.cause}")
+    return problems.lines()
+
+
+def failures(run_folder: Path) -> str:
+    """Describe what failed in a run that has ended."""
+    notes = [note for note in read_notes(run_folder) if note.state != "done"]
+    lines = [_failure(note.source, note.feature, _failed(note)) for note in notes[:SHOWN_PROBLEMS]]
+    if len(notes) > SHOWN_PROBLEMS:
+        lines.append(f"... and {len(notes) - SHOWN_PROBLEMS:,} more; `featshard status` lists all")
+    lines += _step_errors(run_folder, "*")
+    return "\n".join([*lines, "Finished shards are kept. The same command redoes only what failed."])
+
+
+def _step_errors(run_folder: Path, source: str) -> list[str]:
+    paths = sorted([*run_folder.glob(f"sources/{source}/**/*.error"), *run_folder.glob("models/*.error")])
+    return [f"{path.parent.name}/{path.stem} failed: {path.read_text(encoding='utf-8')}" for path in paths]
+
+
+def _failed(note: Note) -> dict[str, Any]:
+    return {
+        "shard": note.shard,
+        "cause": (note.cause or _KILLED).strip(),
+        "items": note.items,
+        "log": note.log,
+    }
+
+
+def _failure(source: str, feature: str, failed: dict[str, Any]) -> str:
+    log = f"\n  log: {failed['log']}" if failed["log"] else ""
+    return f"{source}/{feature}/{failed['shard']:06d} failed:\n  {failed['cause']}{log}"
+
+
+def status(config: Config) -> dict[str, Any]:
+    """Return the state of every shard. See docs/recovery.md for the layout."""
+    output = config.output
+    with TemporaryDirectory(prefix="featshard-") as spool:
+        plan = make_plan(config, load_history(output), Path(spool), dry=True)
+    running, folders = lock.is_held(output), run_folders(output)
+    notes = {
+        (note.source, note.feature, note.shard): note for folder in folders for note in read_notes(folder)
+    }
+    return {
+        "output": str(output),
+        "running": running,
+        "sources": {
+            source.name: {
+                "complete": source.published,
+                "items": source.scan.items,
+                "errors": []
+                if source.published
+                else [e for f in folders for e in _step_errors(f, source.name)],
+                "features": {name: _feature_status(source, name, notes, running) for name in source.tasks},
+            }
+            for source in plan.sources
+        },
+    }
+
+
+def _feature_status(
+    source: SourcePlan, feature: str, notes: dict[tuple[str, str, int], Note], running: bool
+) -> dict[str, list[Any]]:
+    states: dict[str, list[Any]] = {"done": [], "running": [], "waiting": [], "failed": []}
+    stale = source.tasks[feature] | source.put_off[feature]
+    for number in (shard.number for shard in source.scan.shards):
+        note, mark = (
+            notes.get((source.name, feature, number)),
+            shards.damage_mark(source.folders[feature], number),
+        )
+        if number not in stale:
+            states["done"].append(number)
+        elif note and note.state == "started" and running:
+            states["running"].append(number)
+        elif note and note.state != "done":
+            states["failed"].append(_failed(note))
+        elif mark.exists():
+            states["failed"].append(
+                _failed(Note(source.name, feature, number, "failed", cause=mark.read_text()))
+            )
+        else:
+            states["waiting"].append(number)
+    return states
+
+
+def describe_status(report: dict[str, Any]) -> str:
+    lines, details = [f"{report['output']}{' (a run is active)' if report['running'] else ''}"], []
+    for name, source in report["sources"].items():
+        lines.append(
+            f"  {name}: {plural(source['items'], 'item')}, {'' if source['complete'] else 'not '}complete"
+        )
+        details += source["errors"]
+        for feature, states in source["features"].items():
+            numbers = states | {"failed": [failed["shard"] for failed in states["failed"]]}
+            counts = [
+                f"{len(found):,} {state} ({units.ranges(found)})" for state, found in numbers.items() if found
+            ]
+            lines.append(f"    {feature}: {', '.join(counts)}")
+            details += [_failure(name, feature, failed) for failed in states["failed"]]
+    return "\n".join(lines + details)

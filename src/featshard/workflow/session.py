@@ -1,0 +1,202 @@
+"""What the Snakefile asks: which receipts are wanted, and what each job needs.
+
+Only the target rule's input function plans. Cluster jobs parse the Snakefile too, but never call it.
+Receipts are asked for stale tars alone, under a name unique to the run, so the store decides what runs.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+
+from featshard import config, config_file
+from featshard.errors import FeatshardError, explain
+from featshard.files import write_json
+from featshard.history import STATE_FOLDER, History, history_path, load_history, read_notes
+from featshard.plan import Plan, make_plan
+from featshard.workflow import forecast, lock, outcome, slurm, tidy
+from featshard.workflow.orders import Machine, make_orders
+from featshard.workflow.run import LINKS, ORDERS_FILE, Orders, Run, scratch_folder
+
+SOURCE = f"{LINKS}/{{run}}/sources/{{source}}"
+MODEL = f"{LINKS}/{{run}}/models/{{feature}}"
+NAME = config.NAME_PATTERN
+_EXTRACTING_RULES = {"extract", "extract_gpu"}
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Leave with our own message. Snakemake would wrap it in a traceback."""
+    try:
+        yield
+    except (FeatshardError, OSError) as error:
+        print(f"featshard: {explain(error)}", file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+class Session:
+    def __init__(self, workflow: Any, values: Mapping[str, Any]) -> None:
+        self._workflow, self._values = workflow, values
+        self._run: Run | None = None
+        self._plan: Plan | None = None
+        self._targets: list[str] | None = None
+
+    def targets(self, wildcards: Any) -> list[str]:
+        if self._targets is None:
+            with _plain_errors():
+                # Snakemake would run a target that has no inputs, and not say that nothing is to be done.
+                self._targets = self._start() or [self._workflow.main_snakefile]
+        return self._targets
+
+    def job_inputs(self, wildcards: Any) -> list[str]:
+        orders = self._orders(wildcards)
+        spec = orders.features.get(wildcards.feature)
+        inputs = [f"{SOURCE}/manifest.done", *([f"{MODEL}.done"] if spec is None or spec.model else [])]
+        return [pattern.format(**wildcards) for pattern in inputs]
+
+    def job_environment(self, wildcards: Any) -> str:
+        spec = self._orders(wildcards).features.get(wildcards.feature)
+        needs_torch = spec is None or spec.model or spec.settings["device"] == "cuda"
+        return f"../../envs/{'models' if needs_torch else 'base'}.yaml"
+
+    def job_threads(self, wildcards: Any) -> int:
+        return self._orders(wildcards).threads[wildcards.feature]
+
+    def job_receipts(self, wildcards: Any) -> list[str]:
+        return _job_receipts(wildcards.run, wildcards.source, self._orders(wildcards))
+
+    def succeeded(self) -> None:
+        if self._run and self._plan:
+            with _plain_errors():
+                warnings = {note.warning: None for note in read_notes(self._run.folder) if note.warning}
+                self._finish(self._plan)
+                for source in self._plan.sources:
+                    if source.will_publish and (source.store / "dataset.yaml").exists():
+                        _say(outcome.made(source.store))
+                for warning in warnings:
+                    _say(f"warning: {warning}")
+
+    def failed(self) -> None:
+        if self._run:
+            with _plain_errors():
+                tidy.remove_partials(Path(self._run.orders.output))
+                atexit.register(_say, outcome.failures(self._run.folder))  # below Snakemake's own errors
+
+    def _orders(self, wildcards: Any) -> Orders:
+        if self._run is None:
+            with _plain_errors():
+                self._run = Run.load(wildcards.run)
+        return self._run.orders
+
+    def _start(self) -> list[str]:
+        workflow, settings = self._workflow, self._config()
+        output = settings.output
+        run_id = tidy.run_prefix(output) + os.urandom(3).hex()
+        folder = output / STATE_FOLDER / f"run-{run_id}"
+        # --dag, --summary and the like have no executor.
+        dry = workflow.executor_plugin is None or workflow.dryrun or workflow.touch
+        if dry:
+            with TemporaryDirectory(prefix="featshard-") as spool:
+                plan = make_plan(settings, load_history(output), Path(spool), dry=True)
+        else:
+            self._lock = lock.acquire(output)
+            history = self._clear(output, workflow.logger_manager.get_logfile())
+            (folder / "notes").mkdir(parents=True)
+            plan = make_plan(settings, history, folder, dry=False)
+            write_json(history_path(output), history)
+
+        self._run = run = Run(run_id, folder, make_orders(plan, self._machine(), dry=dry))
+        if run.orders.local_gpus and "gpu" not in workflow.global_resources:
+            workflow.global_resources["gpu"] = len(run.orders.local_gpus)
+        targets = _wanted_receipts(plan, run)
+        if workflow.dryrun:
+            atexit.register(
+                print, f"\n{forecast.describe(plan, run.orders)}"
+            )  # below Snakemake's list of jobs
+        elif not dry:
+            _say(forecast.describe(plan, run.orders))
+            if targets:
+                self._plan = plan
+                _prepare(run)
+                slurm.watch_job_states()
+            else:
+                self._finish(plan)
+        return targets
+
+    def _config(self) -> config.Config:
+        files = [Path(path) for path in self._workflow.configfiles]
+        for path in files:
+            config_file.load(path)  # for its checks; Snakemake has already merged the values
+        settings = config.parse(self._values, files[-1] if files else None)
+        dag = self._workflow.dag_settings
+        if dag.forceall or _EXTRACTING_RULES & set(dag.forcerun):
+            return replace(settings, run=msgspec.structs.replace(settings.run, redo=settings.run.only or "*"))
+        return settings
+
+    def _machine(self) -> Machine:
+        workflow, resources = self._workflow, self._workflow.resource_settings
+        # A dry run hides its executor, but Snakemake gives default resources to remote ones alone.
+        remote_dry_run = (
+            workflow.dryrun and resources.nodes is not None and resources.default_resources is not None
+        )
+        cluster = workflow.non_local_exec or remote_dry_run
+        return Machine(cluster, sys.maxsize if cluster else resources.cores or 1)
+
+    @staticmethod
+    def _clear(output: Path, logs: list[str]) -> History:
+        """Keep what earlier jobs noted, and remove all else that their runs left."""
+        tidy.remove_partials(output)  # first: it stops orphaned jobs, and frees space on a full disk
+        history = load_history(output)
+        tidy.rotate_logs(history, logs)
+        write_json(history_path(output), history)
+        tidy.remove_runs(output)
+        return history
+
+    def _finish(self, plan: Plan) -> None:
+        self._clear(plan.config.output, [])
+        os.close(self._lock)
+
+
+def _wanted_receipts(plan: Plan, run: Run) -> list[str]:
+    wanted = []
+    for source in plan.sources:
+        folder = SOURCE.format(run=run.id, source=source.name)
+        if source.will_publish:
+            wanted.append(f"{folder}/index.done")
+        else:
+            wanted += _job_receipts(run.id, source.name, run.orders)
+            wanted += [f"{folder}/manifest.done"] if source.manifest_changed else []
+    return wanted
+
+
+def _job_receipts(run_id: str, source: str, orders: Orders) -> list[str]:
+    folder = SOURCE.format(run=run_id, source=source)
+    return [
+        f"{folder}/{job.rule}/{feature}/{name}.done"
+        for feature, jobs in orders.sources[source].jobs.items()
+        for name, job in jobs.items()
+    ]
+
+
+def _prepare(run: Run) -> None:
+    """Make the folders that jobs write in. Jobs never make them, so removing them fences a dead run out."""
+    for source, orders in run.orders.sources.items():
+        store = run.store(source)
+        for parent in (store, *(store / feature for feature in orders.folders)):
+            scratch_folder(parent, run.id).mkdir(parents=True)
+        for folder in orders.folders.values():
+            Path(folder).mkdir(exist_ok=True)
+    write_json(run.folder / ORDERS_FILE, run.orders)
+    Path(LINKS).mkdir(parents=True, exist_ok=True)
+    Path(LINKS, run.id).symlink_to(run.folder)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,29 @@
+from snakemake.utils import min_version
+
+from featshard.workflow.session import MODEL, NAME, SOURCE, Session
+
+min_version("9.27")
+
+
+# Snakemake merges config files, and a user's config must not inherit the example's.
+if not workflow.overwrite_configfiles and "sources" not in config:
+
+    configfile: "config/config.yaml"
+
+
+session = Session(workflow, config)
+
+
+wildcard_constraints:
+    run="[0-9a-z]+",
+    source=NAME,
+    feature=NAME,
+    job="[0-9]+",
+
+
+onsuccess:
+    session.succeeded()
+
+
+onerror:
+    session.failed()

@@ -1,0 +1,40 @@
+# A job's output is only a receipt: Snakemake deletes outputs before a job and after its failure.
+# The job itself validates each tar and renames it into place.
+
+
+rule extract:
+    """Computes a feature's tars on CPU."""
+    input:
+        session.job_inputs,
+    output:
+        f"{SOURCE}/extract/{{feature}}/{{job}}.done",
+    log:
+        f"{SOURCE}/extract/{{feature}}/{{job}}.log",
+    threads: session.job_threads
+    conda:
+        session.job_environment
+    script:
+        "../scripts/extract.py"
+
+
+use rule extract as extract_gpu with:
+    output:
+        f"{SOURCE}/extract_gpu/{{feature}}/{{job}}.done",
+    log:
+        f"{SOURCE}/extract_gpu/{{feature}}/{{job}}.log",
+    resources:
+        gpu=1,
+
+
+rule repack:
+    """Rewrites tars whose arrays all still hold, with new metadata or fewer items."""
+    input:
+        f"{SOURCE}/manifest.done",
+    output:
+        f"{SOURCE}/repack/{{feature}}/{{job}}.done",
+    log:
+        f"{SOURCE}/repack/{{feature}}/{{job}}.log",
+    conda:
+        "../../envs/base.yaml"
+    script:
+        "../scripts/extract.py"

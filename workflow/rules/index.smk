@@ -1,0 +1,13 @@
+rule index:
+    """Publishes the validated tars as a store."""
+    input:
+        f"{SOURCE}/validate.json",
+    output:
+        f"{SOURCE}/index.done",
+    log:
+        f"{SOURCE}/index.log",
+    localrule: True
+    conda:
+        "../../envs/base.yaml"
+    script:
+        "../scripts/index.py"
