@@ -20,6 +20,7 @@ _CANCELLED = 1e-3  # the share of the channels' energy under which their average
 # libsndfile seeks exactly in these. In MP3 it trusts a header that may be wrong, and drops speech.
 _SEEKABLE = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b"caff", b".snd")
 _UNKNOWN_LENGTH = 2**62
+_BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Audio:
     samples: np.ndarray  # mono float32; full scale is 1
     rate: int
     warnings: list[str] = field(default_factory=list)
+    bits: int = 16  # the source's depth: 16 (also for less, and for lossy formats), 24 or 32
 
     @property
     def duration(self) -> float:
@@ -49,10 +51,11 @@ def load(item: Item, root: str) -> Audio:
     """Decode an item. A fault of the file is an ItemError; one of the disk stays an OSError."""
     path = audio_path(item, root)
     with _open(path) as file:
-        frames, rate = _read_seekable(file, item) if _is_seekable(file) else _read_stream(file, item)
+        frames, rate, bits = _read_seekable(file, item) if _is_seekable(file) else _read_stream(file, item)
     if not len(frames):
         raise ItemError("the audio has no samples")
     audio = _mix_down(frames, rate, item.channel)
+    audio.bits = bits
     if not np.isfinite(audio.samples).all():
         raise ItemError("the audio holds NaN or infinite samples")
     return audio
@@ -132,7 +135,7 @@ def _sound_file(file: BinaryIO) -> soundfile.SoundFile:
     return soundfile.SoundFile(os.dup(file.fileno()), closefd=True)
 
 
-def _read_seekable(file: BinaryIO, item: Item) -> tuple[np.ndarray, int]:
+def _read_seekable(file: BinaryIO, item: Item) -> tuple[np.ndarray, int, int]:
     try:
         with _sound_file(file) as sound:
             if sound.frames >= _UNKNOWN_LENGTH:
@@ -146,14 +149,14 @@ def _read_seekable(file: BinaryIO, item: Item) -> tuple[np.ndarray, int]:
         raise ItemError(f"the audio file is corrupt or truncated ({cause})") from None
     if len(frames) < count:
         raise ItemError(f"the audio file is truncated: it holds {len(frames):,} of {count:,} samples")
-    return frames, sound.samplerate
+    return frames, sound.samplerate, _BITS.get(sound.subtype, 16)
 
 
 _recording_lock = threading.Lock()
 _recording: dict[tuple[object, ...], tuple[np.ndarray, int]] = {}
 
 
-def _read_stream(file: BinaryIO, item: Item) -> tuple[np.ndarray, int]:
+def _read_stream(file: BinaryIO, item: Item) -> tuple[np.ndarray, int, int]:
     from featshard import ffmpeg  # PyAV takes 0.2 s to import
 
     if item.start:
@@ -168,7 +171,7 @@ def _read_stream(file: BinaryIO, item: Item) -> tuple[np.ndarray, int]:
     else:
         frames, rate = ffmpeg.decode(file)
     first, count = _span(item, len(frames), rate)
-    return frames[first : first + count].copy(), rate
+    return frames[first : first + count].copy(), rate, 16
 
 
 def _span(item: Item, total: int, rate: int) -> tuple[int, int]:

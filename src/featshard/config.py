@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from featshard import extractors, settings
-from featshard.encodings import Dtype, Encoding
+from featshard.encodings import Dtype
 from featshard.errors import FeatshardError
 from featshard.metadata import BASE_COLUMNS
 from featshard.settings import Settings
@@ -37,8 +37,9 @@ class FeatureSettings(Settings, frozen=True, kw_only=True):
     """The keys that every feature has. Its other keys belong to its extractor."""
 
     extractor: str
-    dtype: Dtype = "float32"
-    encoding: Encoding = "npy"
+    dtype: Dtype | None = None  # None: float32, and int32 for tokens
+    encoding: Literal["npy", "lilcom", "torch"] = "npy"
+    tick_power: Annotated[int, Meta(ge=-20, le=20)] = -5  # lilcom rounds to multiples of 2 ** tick_power
     device: Literal["auto", "cpu", "cuda"] = "auto"
     batch_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     shards_per_job: Positive | None = None
@@ -58,7 +59,6 @@ class Config:
     run: RunSettings
     sources: dict[str, SourceSettings]
     features: dict[str, FeatureConfig]
-    folder: Path  # of the config file
 
     @property
     def output(self) -> Path:
@@ -77,9 +77,9 @@ def parse(values: object, path: Path | None = None) -> Config:
                 name: _source(name, entry, folder) for name, entry in _named(sources, "sources").items()
             },
             features={
-                name: parse_feature(name, entry) for name, entry in _named(features, "features").items()
+                name: parse_feature(name, entry, folder)
+                for name, entry in _named(features, "features").items()
             },
-            folder=folder,
         )
     except FeatshardError as error:
         raise FeatshardError(f"{path or 'config'}: {error}") from None
@@ -113,7 +113,7 @@ def _source(name: str, entry: object, folder: Path) -> SourceSettings:
     return msgspec.structs.replace(source, path=str(find_input(source.path, folder)), root=root)
 
 
-def parse_feature(name: str, entry: object) -> FeatureConfig:
+def parse_feature(name: str, entry: object, folder: Path) -> FeatureConfig:
     where = f"features.{name}"
     if name in BASE_COLUMNS or name in _STORE_FILES:
         raise FeatshardError(f"`{where}`: every store has its own {name!r}. Give the feature another name.")
@@ -124,6 +124,9 @@ def parse_feature(name: str, entry: object) -> FeatureConfig:
     common = settings.parse(FeatureSettings, {key: given[key] for key in given if key in common_keys}, where)
     kind = extractors.find(common.extractor, f"`{where}.extractor`")
     own = {key: given[key] for key in given if key not in common_keys}
+    for key in ("model", "kmeans"):
+        if isinstance(own.get(key), str) and own[key] and (found := find_input(own[key], folder)).exists():
+            own[key] = str(found)
     return FeatureConfig(common, settings.parse(kind.Settings, own, where, common_keys))
 
 

@@ -1,50 +1,191 @@
-"""Arrays to bytes and back."""
+"""Arrays to bytes and back, for each dtype and encoding."""
 
+import importlib
 import io
 import math
 import struct
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from featshard.errors import ItemError
+from featshard.errors import FeatshardError, ItemError
 
-Dtype = Literal["float32", "float16"]
-Encoding = Literal["npy"]
-SUFFIXES = {"npy": "npy"}
+Dtype = Literal["float32", "float16", "uint16", "int16", "int32", "uint8"]
+Pieces = list[bytes | memoryview]  # a member's bytes; pieces spare a copy of the array
+Shape = tuple[int, ...]
 
 
 def cast(array: np.ndarray, dtype: str) -> np.ndarray:
     """Return `array` in the stored type. A value that is not finite or does not fit is an error."""
     with np.errstate(over="ignore", invalid="ignore"):
-        stored = np.ascontiguousarray(array, dtype)
-    if not all_finite(stored):
-        if not all_finite(array):
-            raise ItemError("the extractor gave NaN or infinite values; look at this item's input")
-        raise ItemError(f"the value {np.abs(array).max():g} does not fit in {dtype}; choose a wider `dtype`")
-    return stored
+        stored = np.asarray(array, dtype, order="C")
+    if stored.dtype.kind == "f":
+        if all_finite(stored) and (array.dtype.kind == "f" or np.array_equal(stored, array)):
+            return stored
+    elif np.array_equal(stored, array):
+        return stored
+    if not all_finite(array):
+        raise ItemError("the extractor gave NaN or infinite values; look at this item's input")
+    lost = ~np.isfinite(stored) if array.dtype.kind == stored.dtype.kind == "f" else stored != array
+    raise ItemError(f"the value {array[lost][0]:,} does not fit in {dtype}; choose a wider `dtype`")
 
 
 def all_finite(array: np.ndarray) -> bool:
     if array.dtype == np.float16:  # NumPy's own test on float16 is not vectorised
         return array.size == 0 or int((array.view(np.uint16) & 0x7FFF).max()) < 0x7C00
-    return bool(np.isfinite(array).all())
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def encode(array: np.ndarray) -> list[bytes | memoryview]:
-    """Return the member's bytes in pieces, which spares a copy of the array."""
-    # Written here, so that the bytes do not depend on NumPy's version.
-    header = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
-    header += " " * (-(len(header) + 11) % 64) + "\n"
-    prefix = b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header))
-    return [prefix + header.encode(), array.reshape(-1).view(np.uint8).data]
+def _optional(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise FeatshardError(f"this encoding needs {module}. Install featshard's `{extra}` extra.") from None
 
 
-def parse(data: bytes) -> np.ndarray:
-    """Decode a member by its own header, as another program would."""
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
-def decode(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """Decode a member whose type and shape are known, without a copy."""
-    return data[len(data) - math.prod(shape) * dtype.itemsize :].view(dtype).reshape(shape)
+class Encoding:
+    suffix: str
+    size_ratio = 1.0  # of the member to the array, for estimates
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        raise NotImplementedError
+
+    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+        """Decode a member by its own header, as another program would."""
+        raise NotImplementedError
+
+    def frame_size(self, size: int, dtype: np.dtype, shape: Shape) -> int | None:
+        """Return the bytes per frame, if the frames lie uncompressed at the member's end."""
+        return None
+
+    def decode_frames(self, data: np.ndarray, dtype: np.dtype, shape: Shape) -> np.ndarray:
+        """Decode some frames of a member that has a `frame_size`."""
+        raise NotImplementedError
+
+    def decode(self, data: np.ndarray, dtype: np.dtype, shape: Shape) -> np.ndarray:
+        """Decode a whole member, given as uint8, whose type and shape are known."""
+        if shape and (frame_size := self.frame_size(len(data), dtype, shape)):
+            return self.decode_frames(data[len(data) - shape[0] * frame_size :], dtype, shape)
+        return self.parse(data.tobytes(), dtype)
+
+
+class Npy(Encoding):
+    suffix = "npy"
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        # Written here, so that the bytes do not depend on NumPy's version.
+        header = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
+        header += " " * (-(len(header) + 11) % 64) + "\n"
+        return [b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode(), _bytes_of(array)]
+
+    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+    def frame_size(self, size: int, dtype: np.dtype, shape: Shape) -> int:
+        return math.prod(shape[1:]) * dtype.itemsize
+
+    def decode_frames(self, data: np.ndarray, dtype: np.dtype, shape: Shape) -> np.ndarray:
+        return data.view(dtype).reshape(shape)
+
+
+class Lilcom(Encoding):
+    suffix = "llc"
+    size_ratio = 0.3
+
+    def __init__(self, tick_power: int) -> None:
+        self._tick_power = tick_power
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        # lilcom counts ticks in 32 bits, and clamps the rest in silence.
+        if array.size and (peak := float(np.abs(array).max())) >= 2.0 ** (28 + self._tick_power):
+            raise ItemError(f"the value {peak:g} is too large for lilcom; raise `tick_power`, or use npy")
+        return [_optional("lilcom", "lilcom").compress(array.copy(), tick_power=self._tick_power)]
+
+    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(_optional("lilcom", "lilcom").decompress(data), dtype)
+
+
+class Torch(Encoding):
+    suffix = "pth"
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        torch, file = _optional("torch", "models"), io.BytesIO()
+        torch.save(torch.tensor(array), file)  # a copy: a view would save its whole batch
+        return [file.getvalue()]
+
+    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(_optional("torch", "models").load(io.BytesIO(data), weights_only=True).numpy())
+
+
+def _to_pcm(samples: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return the samples in the narrowest of 16 bits, 24 bits (in int32) and float that holds them."""
+    if samples.dtype == np.int16:
+        return samples, 16
+    for bits, kind in ((16, np.int16), (24, np.int32)):
+        scaled = samples * np.float32(2 ** (bits - 1))
+        if np.array_equal(pcm := scaled.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).astype(kind), scaled):
+            return pcm, bits
+    return samples, 32
+
+
+class _AudioFile(Encoding):
+    def __init__(self, rate: int) -> None:
+        self._rate = rate
+
+    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+        import soundfile
+
+        return np.asarray(soundfile.read(io.BytesIO(data), dtype=dtype.name)[0])
+
+
+class Wav(_AudioFile):
+    suffix = "wav"
+    size_ratio = 0.5
+    _HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        pcm, bits = _to_pcm(array)
+        data = _bytes_of(pcm.view(np.uint8).reshape(-1, 4)[:, :3].copy() if bits == 24 else pcm)
+        if len(data) >= 2**32 - self._HEADER.size:
+            raise ItemError("the audio is over WAV's limit of 4 GB; cut it into segments")
+        width, tag = bits // 8, 3 if bits == 32 else 1
+        form = (b"fmt ", 16, tag, 1, self._rate, self._rate * width, width, bits)
+        return [self._HEADER.pack(b"RIFF", 36 + len(data), b"WAVE", *form, b"data", len(data)), data]
+
+    def frame_size(self, size: int, dtype: np.dtype, shape: Shape) -> int:
+        return (size - self._HEADER.size) // shape[0]
+
+    def decode_frames(self, data: np.ndarray, dtype: np.dtype, shape: Shape) -> np.ndarray:
+        width = len(data) // shape[0] if shape[0] else dtype.itemsize
+        if width == dtype.itemsize:
+            return data.view(dtype)
+        if width == 2:
+            return data.view("<i2") * np.float32(2**-15)
+        return np.pad(data.reshape(-1, 3), ((0, 0), (1, 0))).view("<i4")[:, 0].astype(np.float32) * 2**-31
+
+
+class Flac(_AudioFile):
+    suffix = "flac"
+    size_ratio = 0.3
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        import soundfile
+
+        pcm, bits = _to_pcm(array)
+        file = io.BytesIO()
+        soundfile.write(file, pcm << 8 if bits == 24 else pcm, self._rate, f"PCM_{bits}", format="FLAC")
+        return [file.getvalue()]
+
+
+def encoding_for(entry: Any) -> Encoding:
+    """Return the encoding of a feature, from its entry in `dataset.yaml`."""
+    name = entry["encoding"]
+    if name in ("wav", "flac"):
+        return (Wav if name == "wav" else Flac)(entry["sample_rate"])
+    if name not in ("npy", "lilcom", "torch"):
+        raise FeatshardError(f"the encoding {name!r} is unknown here. Upgrade featshard to read it.")
+    return Lilcom(entry["tick_power"]) if name == "lilcom" else Torch() if name == "torch" else Npy()

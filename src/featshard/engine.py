@@ -30,6 +30,7 @@ def batches(lengths: Sequence[float], budget: float) -> Iterator[list[int]]:
 
 class Engine:
     def __init__(self, feature: Feature, device: str, threads: int) -> None:
+        """With 0 `threads`, the process's own settings are left alone."""
         self.feature, self.device, self.threads = feature, device, threads
         default = _CPU_BATCH_SECONDS if device == "cpu" else _GPU_BATCH_SECONDS
         self.batch_seconds = feature.config.common.batch_seconds or default
@@ -42,7 +43,7 @@ class Engine:
             if not self._loaded:
                 if self.feature.model:
                     models.require_unchanged(self.feature.model)
-                if self.item_by_item:
+                if self.item_by_item and self.threads:
                     threadpool_limits(1, "blas")
                 self.feature.extractor.load(self.device, self.threads)
                 self._loaded = True

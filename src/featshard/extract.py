@@ -187,7 +187,7 @@ class _Maker:
             return work.item.text
         sound = audio.load(work.item, self._policy.root)
         work.duration, work.warnings = sound.duration, sound.warnings
-        return sound.at(self._feature.extractor.sample_rate or sound.rate)
+        return self._feature.extractor.prepare(sound)
 
     def _computed(self, windows: streams.Stream[list[_Work]]) -> streams.Stream[list[_Work]]:
         with closing(windows):
@@ -205,7 +205,11 @@ class _Maker:
         if work.array is not None:
             try:
                 stored = encodings.cast(work.array, self._feature.dtype)
-                work.array, work.shape, work.member = None, stored.shape, encodings.encode(stored)
+                work.array, work.shape, work.member = (
+                    None,
+                    stored.shape,
+                    self._feature.encoding.encode(stored),
+                )
             except ItemError as error:
                 self._refuse(work, error)
 

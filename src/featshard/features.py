@@ -33,13 +33,18 @@ class Feature:
         except FeatshardError as error:
             raise FeatshardError(f"feature {name!r}: {error}") from None
         self.reads = self.extractor.reads
-        self.dtype, self.encoding = common.dtype, common.encoding
-        self.suffix = encodings.SUFFIXES[self.encoding]
+        self.dtype = common.dtype or self.extractor.dtypes[0]
+        self._storage: dict[str, Any] = {"encoding": self.extractor.encoding or common.encoding}
+        if common.encoding == "lilcom":
+            self._storage["tick_power"] = common.tick_power
+        self._check_storage()
+        self.encoding = encodings.encoding_for(self._storage | {"sample_rate": self.extractor.sample_rate})
+        self.suffix = self.encoding.suffix
         # The revision stands for the model, wherever it lies and whatever it is called.
         own = {
             key: value
             for key, value in settings.changed(config.own).items()
-            if key not in ("model", "revision")
+            if key not in ("model", "revision", "kmeans")
         }
         self.recipe = digest(
             common.extractor,
@@ -48,12 +53,29 @@ class Feature:
             model and model.revision,
             audio.RESAMPLER,
             self.dtype,
-            self.encoding,
+            self._storage,
+            self.extractor.fingerprint,
         )
+
+    def _check_storage(self) -> None:
+        common, extractor = self.config.common, self.extractor
+        if self.dtype not in extractor.dtypes:
+            problem = f"`dtype: {self.dtype}` does not suit it. Choose from: {', '.join(extractor.dtypes)}."
+        elif extractor.encoding and common.encoding != "npy":
+            problem = "it takes no `encoding`. Use `format`."
+        elif common.encoding == "lilcom" and self.dtype != "float32":
+            problem = f"lilcom compresses float32, not {self.dtype}. Remove `dtype` or `encoding`."
+        elif common.encoding != "lilcom" and "tick_power" in settings.changed(common):
+            problem = "`tick_power` needs `encoding: lilcom`."
+        elif common.device == "cuda" and not extractor.has_gpu_path:
+            problem = "it runs on CPU alone. Remove `device`."
+        else:
+            return
+        raise FeatshardError(f"feature {self.name!r}: {problem}")
 
     @classmethod
     def from_spec(cls, spec: FeatureSpec) -> "Feature":
-        return cls(spec.name, parse_feature(spec.name, spec.settings), spec.model)
+        return cls(spec.name, parse_feature(spec.name, spec.settings, Path.cwd()), spec.model)
 
     def spec(self) -> FeatureSpec:
         return FeatureSpec(self.name, self.config.as_mapping(), self.model)
@@ -73,7 +95,7 @@ class Feature:
         return {
             "dtype": self.dtype,
             "shape": list(extractor.shape),
-            "encoding": self.encoding,
+            **self._storage,
             "member": f"KEY.{self.suffix}",
             "frame_shift": hop / rate if hop and rate else None,
             "hop": hop,

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,10 @@ _WEIGHT_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+_TOKENIZER_FILES = (
+    ("tokenizer_config.json",),
+    ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", "spm.model"),
 )
 _HUB_NAME = r"[\w][\w.-]*(/[\w][\w.-]*)?"
 _LOCAL = "files-"  # starts the revision of a model that is a folder
@@ -39,9 +44,9 @@ def is_commit(revision: str) -> bool:
     return re.fullmatch("[0-9a-f]{40}", revision) is not None
 
 
-def resolve(name: str, revision: str | None, folder: Path) -> Model:
-    """Pin a model, which is `folder` if that exists. Of a hub model this fetches the settings alone."""
-    if folder.is_dir():
+def resolve(name: str, revision: str | None) -> Model:
+    """Pin a model, which is a folder if one has that name. Of a hub model this fetches the settings alone."""
+    if (folder := Path(name).absolute()).is_dir():
         if not (folder / "config.json").is_file():
             raise FeatshardError(f"{folder} has no config.json. Give a folder written by `save_pretrained`.")
         return Model(name, _folder_revision(folder), str(folder))
@@ -52,25 +57,32 @@ def resolve(name: str, revision: str | None, folder: Path) -> Model:
     config = _hub_file(name, revision, "config.json")
     if config is None:
         raise FeatshardError(f"the model {name} has no config.json, so transformers cannot load it.")
-    for file in _SETTINGS_FILES:
-        _hub_file(name, config.parent.name, file)
-    return Model(name, config.parent.name, str(config.parent))
+    model = Model(name, config.parent.name, str(config.parent))
+    _first_of(model, _SETTINGS_FILES)
+    return model
 
 
-def fetch(model: Model, other_files: Iterable[str] = ()) -> None:
+def fetch(model: Model, *, tokenizer: bool) -> None:
     """Put the weights into the cache. What is already there costs no request."""
     if model.is_local:
         return
-    for file in other_files:
-        _hub_file(model.name, model.revision, file)
-    cached_first = sorted(_WEIGHT_FILES, key=lambda file: not (Path(model.folder) / file).exists())
-    for file in cached_first:
-        if path := _hub_file(model.name, model.revision, file):
-            if file.endswith(".json"):
-                for part in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
-                    _hub_file(model.name, model.revision, part)
-            return
-    raise FeatshardError(f"the model {model.name} has no weights that transformers can load.")
+    for files in _TOKENIZER_FILES if tokenizer else ():
+        if (found := _first_of(model, files)) and found.name == "vocab.json":
+            _first_of(model, ["merges.txt"])
+    weights = _first_of(model, _WEIGHT_FILES)
+    if weights is None:
+        raise FeatshardError(f"the model {model.name} has no weights that transformers can load.")
+    if weights.suffix == ".json":
+        for part in sorted(set(json.loads(weights.read_bytes())["weight_map"].values())):
+            _hub_file(model.name, model.revision, part)
+
+
+def _first_of(model: Model, files: Iterable[str]) -> Path | None:
+    """Return one of several files that serve the same end; a cached one if there is one."""
+    cached_first = sorted(files, key=lambda file: not Path(model.folder, file).exists())
+    return next(
+        (path for file in cached_first if (path := _hub_file(model.name, model.revision, file))), None
+    )
 
 
 def require_unchanged(model: Model) -> None:
@@ -112,6 +124,11 @@ def _hub_file(name: str, revision: str | None, file: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        with suppress(Exception):  # mirrors answer for an absent file as for an absent network
+            if revision and file not in [
+                found.rfilename for found in hub.model_info(name, revision=revision).siblings
+            ]:
+                return None
         raise ModelUnreachable(
             f"{file} of the model {name} is not in the cache and could not be fetched "
             f"({type(error).__name__}). Check the name, the revision and the network, or give a folder."

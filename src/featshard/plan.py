@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from featshard import audit, models, publish, shards, staging
-from featshard.config import Config, FeatureConfig, find_input
+from featshard.config import Config, FeatureConfig
 from featshard.errors import FeatshardError, ShardError
 from featshard.extractors.base import ModelSettings
 from featshard.features import Feature
@@ -88,7 +88,7 @@ def _pin_model(feature: FeatureConfig, config: Config, history: History) -> mode
         return None
     pin = f"{own.model}@{own.revision or ''}"
     revision = history.revisions.get(pin) or _stored_revision(own, config) or own.revision
-    model = models.resolve(own.model, revision, find_input(own.model, config.folder))
+    model = models.resolve(own.model, revision)
     if not model.is_local:
         history.revisions[pin] = model.revision
     return model

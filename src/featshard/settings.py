@@ -30,9 +30,11 @@ def parse(kind: type[S], values: object, where: str, other_keys: Iterable[str] =
     for key, value in given.items():
         if key not in fields:
             raise FeatshardError(f"unknown key `{prefix}{key}`. {suggest(str(key), [*fields, *other_keys])}")
-        choices = get_args(fields[key].type)
-        if get_origin(fields[key].type) is Literal and value not in choices:
-            raise FeatshardError(f"`{prefix}{key}` is {value!r}. {suggest(str(value), map(str, choices))}")
+        choices = _choices(fields[key].type)
+        if choices and value not in choices:
+            raise FeatshardError(
+                f"`{prefix}{key}` is {value!r}. {suggest(str(value), (str(c) for c in choices if c is not None))}"
+            )
     for name, field in fields.items():
         if field.required and name not in given:
             raise FeatshardError(f"`{prefix}{name}` is missing; add it")
@@ -43,6 +45,14 @@ def parse(kind: type[S], values: object, where: str, other_keys: Iterable[str] =
             cause = match[1][0].lower() + match[1][1:]
             raise FeatshardError(f"`{prefix}{match[2]}` is {given[match[2]]!r:.60}: {cause}") from None
         raise FeatshardError(f"`{where}`: {error}") from None
+
+
+def _choices(kind: Any) -> tuple[Any, ...]:
+    """Return all values of a type, if it is a Literal or an optional one."""
+    if get_origin(kind) is Literal:
+        return get_args(kind)
+    parts = get_args(kind)
+    return (*_choices(parts[0]), None) if parts[1:] == (type(None),) and _choices(parts[0]) else ()
 
 
 def changed(settings: Settings) -> dict[str, Any]:

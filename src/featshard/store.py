@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -46,6 +46,7 @@ class _Layout:
     def __init__(self, name: str, column: int, entry: Mapping[str, Any]) -> None:
         self.name, self.column = name, column
         self.dtype = np.dtype(entry["dtype"])
+        self.encoding = encodings.encoding_for(entry)
         self.varies = bool(entry["shape"]) and entry["shape"][0] is None
         self.fixed_shape = tuple(entry["shape"][self.varies :])
         self.hop: float | None = entry["hop"]
@@ -102,9 +103,7 @@ class Store:
     ) -> np.ndarray:
         """Return an item's frames from `start` for `duration` seconds, or up to its end if that is sooner."""
         item = self._lookup(key)
-        if feature not in self._layouts:
-            raise KeyError(f"{self.path} has no feature {feature!r}. {suggest(feature, self._layouts)}")
-        layout = self._layouts[feature]
+        layout = self._layout(feature)
         if start == 0 and duration is None:
             return self._read_whole(item.row, layout)
         hop, rate = layout.hop, layout.sample_rate
@@ -120,11 +119,25 @@ class Store:
         count = frames if duration is None else int((round(duration * rate) + hop // 2) // hop)
         return self._read_frames(item.row, layout, first, min(count, frames - first))
 
+    def extractor(self, feature: str, device: str = "cpu", **paths: str) -> Callable[..., np.ndarray]:
+        """Return a function that computes `feature` for a new `(waveform, sample_rate)`, or a text.
+
+        `model=`, `kmeans=` and `extractor=` say where those files lie now. They must be unchanged.
+        """
+        from featshard.inference import StoredExtractor  # reading alone needs none of the extractors
+
+        return StoredExtractor(feature, self.info["features"][self._layout(feature).name], device, paths)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.info["digest"])
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self):,} items; {', '.join(self.features)}>"
+
+    def _layout(self, feature: str) -> _Layout:
+        if feature not in self._layouts:
+            raise KeyError(f"{self.path} has no feature {feature!r}. {suggest(feature, self._layouts)}")
+        return self._layouts[feature]
 
     def _lookup(self, key: str | SupportsIndex) -> "_Item":
         if isinstance(key, str):
@@ -166,15 +179,17 @@ class Store:
         data = self._read_bytes(row, layout, offset, size)
         if checksum(data.data) != expected:
             raise self._damaged(row, layout)
-        return encodings.decode(data, layout.dtype, layout.shape(frames))
+        return layout.encoding.decode(data, layout.dtype, layout.shape(frames))
 
     def _read_frames(self, row: Row, layout: _Layout, first: int, count: int) -> np.ndarray:
         offset, size, _, frames = row.array(layout.column)
-        frame_size = math.prod(layout.fixed_shape) * layout.dtype.itemsize
+        frame_size = layout.encoding.frame_size(size, layout.dtype, layout.shape(frames))
+        if frame_size is None:  # compressed
+            return self._read_whole(row, layout)[first : first + count]
         data = self._read_bytes(
             row, layout, offset + size - (frames - first) * frame_size, count * frame_size
         )
-        return data.view(layout.dtype).reshape(layout.shape(count))
+        return layout.encoding.decode_frames(data, layout.dtype, layout.shape(count))
 
     def _read_bytes(self, row: Row, layout: _Layout, offset: int, size: int) -> np.ndarray:
         tar = self._tar(row.position, layout.name)

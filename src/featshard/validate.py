@@ -4,6 +4,8 @@ import math
 import tarfile
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from featshard import encodings, metadata, shards
 from featshard.errors import Problems, ShardError
 from featshard.features import Feature
@@ -46,8 +48,8 @@ def check_tar(tar: Tar, feature: Feature, items: Sequence[Item], columns: metada
 
 def _array_problem(entry: Entry, member: memoryview, feature: Feature) -> str | None:
     try:
-        array = encodings.parse(bytes(member))
-    except ValueError as error:
+        array = feature.encoding.parse(bytes(member), np.dtype(feature.dtype))
+    except (ValueError, RuntimeError) as error:
         return f"its array does not decode ({error})"
     shape = feature.extractor.shape
     if array.dtype != feature.dtype:

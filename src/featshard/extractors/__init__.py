@@ -8,6 +8,7 @@ from featshard.extractors.base import Extractor
 _BUILT_IN = {
     "fbank": "kaldi.Fbank",
     "ssl": "ssl.Ssl",
+    "audio": "waveform.Waveform",
 }
 NAMES = tuple(_BUILT_IN)
 

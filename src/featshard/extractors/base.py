@@ -8,8 +8,11 @@ import numpy as np
 from msgspec import Meta
 
 from featshard import settings
+from featshard.audio import Audio
 from featshard.errors import ItemError
 from featshard.items import Reads
+
+TOKEN_DTYPES = ("int32", "uint16", "int16", "uint8", "float32")
 
 
 class ModelSettings(settings.Settings, frozen=True, kw_only=True):
@@ -25,6 +28,11 @@ class Extractor:
     prefers_gpu: ClassVar[bool] = False  # what `device: auto` means
     single_threaded: ClassVar[bool] = False  # on CPU, threads then take an item each, with no batches
 
+    has_gpu_path: ClassVar[bool] = True
+
+    dtypes: tuple[str, ...] = ("float32", "float16")  # those that make sense; the first is the default
+    encoding: str | None = None  # where the extractor leaves no choice
+    fingerprint: str | None = None  # of files, other than the model's, that decide the values
     sample_rate: int | None = None
     hop: int | None = None  # samples per frame; None where the first axis is not time
     shape: tuple[int | None, ...] = ()  # None stands for the axis whose length varies
@@ -41,6 +49,10 @@ class Extractor:
     def num_frames(self, num_samples: int) -> int | None:
         """Predict the first axis's length; None if it cannot be known."""
         return None
+
+    def prepare(self, sound: Audio) -> np.ndarray:
+        """Return the input for an item's audio. This runs in the decoding threads."""
+        return sound.at(self.sample_rate or sound.rate)
 
     def check(self, wave: Any) -> None:
         """Raise ItemError for an input that cannot be computed, before it joins a batch."""

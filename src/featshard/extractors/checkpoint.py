@@ -14,13 +14,10 @@ class Checkpoint:
         self.folder = folder
         self.config = self._read("config.json")
         self.model_type = self.config.get("model_type")
-        # A saved processor nests what a saved feature extractor keeps in a file of its own.
-        nested = self._read("processor_config.json")
-        self.preprocessor: dict[str, Any] = (
-            nested.get("feature_extractor")
-            or nested.get("audio_processor")
-            or self._read("preprocessor_config.json")
-        )
+        self.preprocessor = self._read("preprocessor_config.json")
+        if not self.preprocessor:  # a saved processor nests it
+            nested = self._read("processor_config.json")
+            self.preprocessor = nested.get("feature_extractor") or nested.get("audio_processor") or {}
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.config:

@@ -15,7 +15,7 @@ from featshard.settings import Settings
 
 _EPSILON = float(np.finfo(np.float32).eps)
 _LOG_SILENCE = math.log(1e-10)
-_CPU_BLOCK = 1 << 16  # samples of frames at a time: the block and its spectrum stay in the L2 cache
+_CPU_BLOCK = 1 << 17  # samples of frames at a time: the block and its spectrum stay in the cache
 _GPU_BLOCK = 1 << 26
 _BINS_PER_BAND = 16
 

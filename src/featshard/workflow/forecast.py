@@ -83,7 +83,7 @@ def _item_bytes(feature: Feature | None, sample: Sample) -> float:
         return 0
     frames = np.mean([feature.num_frames(duration) or 1 for _, duration in sample])
     values = frames * math.prod(size for size in feature.extractor.shape if size)
-    return float(values * np.dtype(feature.dtype).itemsize + _WRAPPING)
+    return float(values * np.dtype(feature.dtype).itemsize * feature.encoding.size_ratio + _WRAPPING)
 
 
 def _work(source: SourcePlan, feature: str, orders: Orders, to_write: float) -> str:

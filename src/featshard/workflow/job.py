@@ -1,5 +1,6 @@
 """One extraction job: makes its tars one after another, and notes how each ended."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -36,6 +37,7 @@ class JobRunner:
 
     def make_tars(self) -> bool:
         """Return whether all are made. One that fails does not stop the others."""
+        _keep_freed_memory()
         log.debug("%s on %s, with %s", self._job.rule, socket.gethostname(), plural(self._threads, "thread"))
         return all([self._make(shard) for shard in self._job.shards])  # noqa: C419 - no short cut
 
@@ -62,9 +64,8 @@ class JobRunner:
                 afresh=shard in self._job.afresh,
                 progress=_progress(label),
             )
-            note.state, note.identity, note.modified = "done", summary.identity, status.st_mtime_ns
-            note.warning = self._warning
-            self._run.note(note)
+            note.state = "done"
+            self._run.note_done(self._source, self._feature.name, shard, summary, status, self._warning)
         except Exception as error:
             self._fail(note, error)
             log.error("%s failed:\n%s", label, note.cause)
@@ -119,6 +120,14 @@ class JobRunner:
         self._warning = f"{cause}, so it ran on CPU. `device: cuda` makes this an error."
         log.warning("warning: %s", self._warning)
         return "cpu"
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each large array to the system, only to fault it in for the next item."""
+    with suppress(AttributeError, OSError):  # other C libraries
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
 
 
 def _progress(label: str) -> Callable[[int, int, float], None]:

@@ -6,6 +6,7 @@ path of the user's reaches Snakemake's patterns or a shell, and a job needs neit
 
 from dataclasses import dataclass
 from functools import cached_property
+from os import stat_result
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,7 @@ from featshard.history import Note
 from featshard.manifest import Manifest
 from featshard.plan import spooled_manifest
 from featshard.reuse import Policy
+from featshard.shards import Summary
 
 LINKS = ".snakemake/featshard"
 ORDERS_FILE = "orders.json"
@@ -86,3 +88,9 @@ class Run:
 
     def note(self, note: Note) -> None:
         write_json(history.note_path(self.folder, note.source, note.feature, note.shard), note)
+
+    def note_done(
+        self, source: str, feature: str, shard: int, summary: Summary, status: stat_result, warning: str = ""
+    ) -> None:
+        identity, modified = summary.identity, status.st_mtime_ns
+        self.note(Note(source, feature, shard, "done", warning=warning, identity=identity, modified=modified))

@@ -5,25 +5,23 @@ Receipts are asked for stale tars alone, under a name unique to the run, so the 
 """
 
 import atexit
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 
 from featshard import config, config_file
 from featshard.errors import FeatshardError, explain
-from featshard.files import write_json
-from featshard.history import STATE_FOLDER, History, history_path, load_history, read_notes
-from featshard.plan import Plan, make_plan
-from featshard.workflow import forecast, lock, outcome, slurm, tidy
-from featshard.workflow.orders import Machine, make_orders
-from featshard.workflow.run import LINKS, ORDERS_FILE, Orders, Run, scratch_folder
+from featshard.history import read_notes
+from featshard.plan import Plan
+from featshard.workflow import forecast, outcome, slurm, tidy
+from featshard.workflow.lifecycle import Lifecycle
+from featshard.workflow.orders import Machine
+from featshard.workflow.run import LINKS, Orders, Run
 
 SOURCE = f"{LINKS}/{{run}}/sources/{{source}}"
 MODEL = f"{LINKS}/{{run}}/models/{{feature}}"
@@ -76,7 +74,7 @@ class Session:
         if self._run and self._plan:
             with _plain_errors():
                 warnings = {note.warning: None for note in read_notes(self._run.folder) if note.warning}
-                self._finish(self._plan)
+                self._life.finish()
                 for source in self._plan.sources:
                     if source.will_publish and (source.store / "dataset.yaml").exists():
                         _say(outcome.made(source.store))
@@ -84,7 +82,7 @@ class Session:
                     _say(f"warning: {warning}")
 
     def failed(self) -> None:
-        if self._run:
+        if self._run and self._plan:
             with _plain_errors():
                 tidy.remove_partials(Path(self._run.orders.output))
                 atexit.register(_say, outcome.failures(self._run.folder))  # below Snakemake's own errors
@@ -96,39 +94,27 @@ class Session:
         return self._run.orders
 
     def _start(self) -> list[str]:
-        workflow, settings = self._workflow, self._config()
-        output = settings.output
-        run_id = tidy.run_prefix(output) + os.urandom(3).hex()
-        folder = output / STATE_FOLDER / f"run-{run_id}"
+        workflow = self._workflow
         # --dag, --summary and the like have no executor.
         dry = workflow.executor_plugin is None or workflow.dryrun or workflow.touch
-        if dry:
-            with TemporaryDirectory(prefix="featshard-") as spool:
-                plan = make_plan(settings, load_history(output), Path(spool), dry=True)
-        else:
-            self._lock = lock.acquire(output)
-            history = self._clear(output, workflow.logger_manager.get_logfile())
-            (folder / "notes").mkdir(parents=True)
-            plan = make_plan(settings, history, folder, dry=False)
-            write_json(history_path(output), history)
-
-        self._run = run = Run(run_id, folder, make_orders(plan, self._machine(), dry=dry))
+        self._life = Lifecycle(self._config(), self._machine(), dry=dry)
+        plan, run = self._life.start(workflow.logger_manager.get_logfile())
+        self._run, targets = run, _wanted_receipts(plan, run)
         if run.orders.local_gpus and "gpu" not in workflow.global_resources:
             workflow.global_resources["gpu"] = len(run.orders.local_gpus)
-        targets = _wanted_receipts(plan, run)
-        if workflow.dryrun:
-            atexit.register(
-                print, f"\n{forecast.describe(plan, run.orders)}"
-            )  # below Snakemake's list of jobs
+        if workflow.dryrun:  # printed at exit, below Snakemake's list of jobs
+            atexit.register(print, f"\n{forecast.describe(plan, run.orders)}")
         elif not dry:
             _say(forecast.describe(plan, run.orders))
             if targets:
                 self._plan = plan
-                _prepare(run)
+                self._life.prepare(run)
+                Path(LINKS).mkdir(parents=True, exist_ok=True)
+                Path(LINKS, run.id).symlink_to(run.folder)
                 slurm.watch_job_states()
             else:
-                self._finish(plan)
-        return targets
+                self._life.finish()
+        return [] if workflow.touch else targets
 
     def _config(self) -> config.Config:
         files = [Path(path) for path in self._workflow.configfiles]
@@ -148,20 +134,6 @@ class Session:
         )
         cluster = workflow.non_local_exec or remote_dry_run
         return Machine(cluster, sys.maxsize if cluster else resources.cores or 1)
-
-    @staticmethod
-    def _clear(output: Path, logs: list[str]) -> History:
-        """Keep what earlier jobs noted, and remove all else that their runs left."""
-        tidy.remove_partials(output)  # first: it stops orphaned jobs, and frees space on a full disk
-        history = load_history(output)
-        tidy.rotate_logs(history, logs)
-        write_json(history_path(output), history)
-        tidy.remove_runs(output)
-        return history
-
-    def _finish(self, plan: Plan) -> None:
-        self._clear(plan.config.output, [])
-        os.close(self._lock)
 
 
 def _wanted_receipts(plan: Plan, run: Run) -> list[str]:
@@ -183,19 +155,6 @@ def _job_receipts(run_id: str, source: str, orders: Orders) -> list[str]:
         for feature, jobs in orders.sources[source].jobs.items()
         for name, job in jobs.items()
     ]
-
-
-def _prepare(run: Run) -> None:
-    """Make the folders that jobs write in. Jobs never make them, so removing them fences a dead run out."""
-    for source, orders in run.orders.sources.items():
-        store = run.store(source)
-        for parent in (store, *(store / feature for feature in orders.folders)):
-            scratch_folder(parent, run.id).mkdir(parents=True)
-        for folder in orders.folders.values():
-            Path(folder).mkdir(exist_ok=True)
-    write_json(run.folder / ORDERS_FILE, run.orders)
-    Path(LINKS).mkdir(parents=True, exist_ok=True)
-    Path(LINKS, run.id).symlink_to(run.folder)
 
 
 def _say(text: str) -> None:

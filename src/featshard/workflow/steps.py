@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from os import stat_result
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import msgspec
 from featshard import audit, models, publish
 from featshard.errors import FeatshardError, explain
 from featshard.files import atomic
-from featshard.history import Note, load_history
+from featshard.history import load_history
 from featshard.manifest import MANIFEST_FILE
 from featshard.shards import Summary
 from featshard.workflow.job import JobRunner
@@ -42,22 +43,13 @@ def _step(run_id: str, receipt: str, log_file: str) -> Iterator[Run]:
 
 
 def manifest(run_id: str, source: str, *, receipt: str, log_file: str) -> None:
-    """Put the manifest into the store. The source was read while planning, so that `-n` knows it too."""
     with _step(run_id, receipt, log_file) as run:
-        if run.orders.sources[source].manifest_changed:
-            store = run.store(source)
-            with (
-                run.manifest(source).path.open("rb") as spooled,
-                atomic(store / MANIFEST_FILE, scratch_folder(store, run.id)) as file,
-            ):
-                shutil.copyfileobj(spooled, file)
+        store_manifest(run, source)
 
 
 def fetch_model(run_id: str, feature: str, *, receipt: str, log_file: str) -> None:
     with _step(run_id, receipt, log_file) as run:
-        if model := run.orders.features[feature].model:
-            models.fetch(model)
-            log.info("%s: %s at revision %s", feature, model.name, model.revision)
+        fetch(run, feature)
 
 
 def extract(
@@ -70,31 +62,46 @@ def extract(
 
 def validate(run_id: str, source: str, *, receipt: str, log_file: str) -> None:
     with _step(run_id, receipt, log_file) as run:
-        history = load_history(Path(run.orders.output))
-
-        def on_reread(feature: str, shard: int, summary: Summary, status: stat_result) -> None:
-            log.info("%s/%s/%06d: reread and validated", source, feature, shard)
-            run.note(
-                Note(source, feature, shard, "done", identity=summary.identity, modified=status.st_mtime_ns)
-            )
-
-        validation = audit.audit(
-            [run.target(source, feature) for feature in run.features.values()],
-            run.orders.max_skipped,
-            lambda feature, shard, tar: history.was_reread(source, feature, shard, tar),
-            on_reread,
-        )
-        Path(receipt).write_bytes(msgspec.json.encode(validation))
+        Path(receipt).write_bytes(msgspec.json.encode(audit_source(run, source)))
 
 
 def index(run_id: str, source: str, *, validation: str, receipt: str, log_file: str) -> None:
     with _step(run_id, receipt, log_file) as run:
-        store = run.store(source)
-        publish.publish(
-            store,
-            list(run.features.values()),
-            {name: Path(folder) for name, folder in run.orders.sources[source].folders.items()},
-            run.manifest(source),
-            msgspec.json.decode(Path(validation).read_bytes(), type=publish.Validation),
-            scratch_folder(store, run.id),
+        publish_store(
+            run, source, msgspec.json.decode(Path(validation).read_bytes(), type=publish.Validation)
         )
+
+
+def store_manifest(run: Run, source: str) -> None:
+    """Put the manifest into the store. The source was read while planning, so that `-n` knows it too."""
+    if run.orders.sources[source].manifest_changed:
+        store = run.store(source)
+        with (
+            run.manifest(source).path.open("rb") as spooled,
+            atomic(store / MANIFEST_FILE, scratch_folder(store, run.id)) as file,
+        ):
+            shutil.copyfileobj(spooled, file)
+
+
+def fetch(run: Run, feature: str) -> None:
+    spec = run.orders.features[feature]
+    if spec.model:
+        models.fetch(spec.model, tokenizer=spec.settings["extractor"] == "text")
+        log.info("%s: %s at revision %s", feature, spec.model.name, spec.model.revision)
+
+
+def audit_source(run: Run, source: str) -> publish.Validation:
+    history = load_history(Path(run.orders.output))
+
+    def on_reread(feature: str, shard: int, summary: Summary, status: stat_result) -> None:
+        log.info("%s/%s/%06d: reread and validated", source, feature, shard)
+        run.note_done(source, feature, shard, summary, status)
+
+    targets = [run.target(source, feature) for feature in run.features.values()]
+    return audit.audit(targets, run.orders.max_skipped, partial(history.was_reread, source), on_reread)
+
+
+def publish_store(run: Run, source: str, validation: publish.Validation) -> None:
+    store, features = run.store(source), list(run.features.values())
+    folders = {name: Path(folder) for name, folder in run.orders.sources[source].folders.items()}
+    publish.publish(store, features, folders, run.manifest(source), validation, scratch_folder(store, run.id))

@@ -1,0 +1,66 @@
+"""The start and end of a run on the submitting host: lock, clear, plan, prepare, tidy."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from featshard.config import Config
+from featshard.files import write_json
+from featshard.history import STATE_FOLDER, History, history_path, load_history
+from featshard.plan import Plan, make_plan
+from featshard.workflow import lock, tidy
+from featshard.workflow.orders import Machine, make_orders
+from featshard.workflow.run import ORDERS_FILE, Run, scratch_folder
+
+
+class Lifecycle:
+    def __init__(self, config: Config, machine: Machine, *, dry: bool) -> None:
+        self._config, self._machine, self._dry = config, machine, dry
+        self._output = config.output
+        self._lock: int | None = None
+
+    def start(self, snakemake_logs: Sequence[str] = ()) -> tuple[Plan, Run]:
+        """Make the plan. A dry run writes nothing to the output; a real one holds its lock from here on."""
+        output = self._output
+        run_id = tidy.run_prefix(output) + os.urandom(3).hex()
+        folder = output / STATE_FOLDER / f"run-{run_id}"
+        if self._dry:
+            with TemporaryDirectory(prefix="featshard-") as spool:
+                plan = make_plan(self._config, load_history(output), Path(spool), dry=True)
+        else:
+            self._lock = lock.acquire(output)
+            history = self._clear(snakemake_logs)
+            (folder / "notes").mkdir(parents=True)
+            plan = make_plan(self._config, history, folder, dry=False)
+            write_json(history_path(output), history)
+        return plan, Run(run_id, folder, make_orders(plan, self._machine, dry=self._dry))
+
+    def prepare(self, run: Run) -> None:
+        """Make the folders that jobs write in. Jobs never do, so removing them shuts a dead run out."""
+        for source, orders in run.orders.sources.items():
+            store = run.store(source)
+            for parent in (store, *(store / feature for feature in orders.folders)):
+                scratch_folder(parent, run.id).mkdir(parents=True)
+            for folder in orders.folders.values():
+                Path(folder).mkdir(exist_ok=True)
+        write_json(run.folder / ORDERS_FILE, run.orders)
+
+    def finish(self) -> None:
+        """Remove the run's notes, logs and unfinished files, and release the output."""
+        if self._lock is not None:
+            try:
+                self._clear(())
+            finally:
+                os.close(self._lock)
+                self._lock = None
+
+    def _clear(self, snakemake_logs: Sequence[str]) -> History:
+        """Keep what earlier jobs noted, and remove all else that their runs left."""
+        output = self._output
+        tidy.remove_partials(output)  # first: it stops orphaned jobs, and frees space on a full disk
+        history = load_history(output)
+        tidy.rotate_logs(history, snakemake_logs)
+        write_json(history_path(output), history)
+        tidy.remove_runs(output)
+        return history

@@ -1,0 +1,173 @@
+"""Small corpora, and ways to run the workflow on them."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import soundfile
+import yaml
+
+import featshard
+from featshard import config, models
+from featshard.history import History
+from featshard.plan import make_plan
+from featshard.workflow import direct
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+EXAMPLE = ROOT / "example" / "corpus"
+RATE = 16_000
+
+
+@functools.cache
+def _tape():
+    return np.concatenate(
+        [soundfile.read(path, dtype="float32")[0] for path in sorted(EXAMPLE.rglob("*.flac"))]
+    )
+
+
+def speech(seconds: float, seed: int = 0) -> np.ndarray:
+    """Return synthetic speech at 16 kHz, on the 16-bit grid, over faint noise as a recording has."""
+    random, count = np.random.default_rng(seed), round(seconds * RATE)
+    samples = np.resize(np.roll(_tape(), -random.integers(len(_tape()))), count)
+    return (np.rint(samples * 32768 + random.normal(0, 20, count)) / 32768).astype(np.float32)
+
+
+def relative_error(found, expected) -> float:
+    assert found.shape == tuple(expected.shape)
+    expected = np.asarray(expected, np.float64)
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+@dataclass
+class Result:
+    code: int
+    text: str
+
+    @property
+    def written(self) -> set[str]:
+        """The tars that jobs wrote, as "source/feature/shard"."""
+        return {f"{path}/{int(shard)}" for path, shard in re.findall(r"(\S+)/(\d+): written", self.text)}
+
+    @property
+    def jobs(self) -> dict[str, int]:
+        """Snakemake's own count of jobs for each rule."""
+        table = self.text.partition("Job stats:")[2].partition("total")[0]
+        return {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", table, re.M)}
+
+
+class Project:
+    """A folder with a JSON Lines source `train`, a config and an output."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.rows: list[dict] | None = []  # None: the test writes its own source
+        self.config = {
+            "output": "results",
+            "shard_size": 4,
+            "sources": {"train": "train.jsonl"},
+            "features": {"fbank": {"extractor": "fbank"}},
+        }
+        self.environment: dict[str, str] = {}
+        (folder / "audio").mkdir(parents=True, exist_ok=True)
+
+    @property
+    def store_path(self) -> Path:
+        return self.folder / self.config["output"] / "train"
+
+    def open(self) -> featshard.Store:
+        return featshard.open(self.store_path)
+
+    def audio(self, number: int) -> Path:
+        return self.folder / "audio" / f"{number}.flac"
+
+    def add(self, count: int, seconds: float | None = None) -> "Project":
+        """Add items u0, u1, ..., each with audio of its own."""
+        first = len(list((self.folder / "audio").iterdir()))
+        for number in range(first, first + count):
+            soundfile.write(self.audio(number), speech(seconds or 0.4 + number * 0.137 % 0.9, number), RATE)
+            row = {"id": f"u{number}", "audio": f"audio/{number}.flac", "text": f"this is item {number}"}
+            self.rows.append(row | {"speaker": f"s{number % 3}"})
+        return self
+
+    def save(self) -> Path:
+        if self.rows is not None:
+            lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in self.rows)
+            (self.folder / "train.jsonl").write_text("".join(lines), encoding="utf-8")
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))
+        return self.folder / "config.yaml"
+
+    def start(self, *arguments, **options) -> subprocess.Popen:
+        """Start the `featshard` command."""
+        return subprocess.Popen(
+            [sys.executable, "-m", "featshard", *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options,
+        )
+
+    def command(self, *arguments, ok: bool | None = True) -> Result:
+        process = self.start(*arguments)
+        result = Result(0, process.communicate(timeout=600)[0])
+        result.code = process.returncode
+        assert ok is None or (result.code == 0) == ok, result.text
+        assert "Traceback" not in result.text, result.text
+        return result
+
+    def run(self, *arguments, ok: bool | None = True) -> Result:
+        """Run the workflow through real Snakemake. It takes seconds; `build` is quicker."""
+        self.save()
+        return self.command("run", "config.yaml", *(arguments or ["--cores", "2"]), ok=ok)
+
+    def status(self) -> dict:
+        return json.loads(self.command("status", "config.yaml", "--json").text)["sources"]["train"]
+
+    def settings(self) -> config.Config:
+        return config.parse(self.config | {"output": str(self.folder / self.config["output"])}, self.save())
+
+    def build(self) -> featshard.Store:
+        """Do what the workflow does, in this process. Problems raise FeatshardError."""
+        direct.build(self.settings())
+        return self.open()
+
+    def plan(self) -> dict[str, str]:
+        """Return the action for each stale tar of `train`, by "feature/shard"."""
+        with TemporaryDirectory() as spool:
+            tasks = make_plan(self.settings(), History(), Path(spool), dry=True).sources[0].tasks
+        return {f"{name}/{shard}": task.action for name in tasks for shard, task in tasks[name].items()}
+
+    def tars(self) -> dict[str, tuple[int, int]]:
+        """Return what changes when a tar is rewritten, by "feature/shard"."""
+        found = {
+            f"{path.parent.name}/{int(path.stem)}": path.stat() for path in self.store_path.glob("*/*.tar")
+        }
+        return {name: (status.st_ino, status.st_mtime_ns) for name, status in found.items()}
+
+    def files(self) -> list[str]:
+        """Return every file and link that runs have left."""
+        tops = (self.folder / self.config["output"], self.folder / ".snakemake")
+        paths = [path for top in tops for path in top.rglob("*") if path.is_symlink() or not path.is_dir()]
+        return sorted(str(path.relative_to(self.folder)) for path in paths)
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def fetched(name: str) -> Path:
+    """Return the folder of a hub model, or skip the test where there is no network."""
+    import pytest
+
+    try:
+        model = models.resolve(name, None)
+        models.fetch(model, tokenizer="bert" in name)
+    except models.ModelUnreachable as error:
+        pytest.skip(str(error))
+    return Path(model.folder)
