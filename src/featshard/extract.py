@@ -15,7 +15,7 @@ from featshard.engine import Engine
 from featshard.errors import FeatshardError, ItemError, Problems, ShardError
 from featshard.features import Feature
 from featshard.files import unique_name
-from featshard.items import Item, Reads, audio_path, input_key, stamps_bytes
+from featshard.items import Item, Reads, audio_files, audio_path, input_key, stamps_bytes
 from featshard.manifest import Manifest
 from featshard.reuse import Policy
 from featshard.shards import Entry, Skip, Summary, Tar, TarWriter
@@ -217,8 +217,9 @@ class _Maker:
         item, feature = work.item, self._feature
         reads: Reads = "audio" if audio_fault else feature.reads
         name, recipe = ("", "") if audio_fault else (feature.name, feature.recipe)
+        files = list(audio_files(item)) if item.sources or item.origin else None
         work.skip = Skip(
-            item.id, item.audio, str(error), name, recipe, reads, input_key(item, reads), work.stamp
+            item.id, item.audio, str(error), name, recipe, reads, input_key(item, reads), work.stamp, files
         )
         work.array = None
         self._doomed = not self._policy.skip

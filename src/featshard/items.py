@@ -1,4 +1,4 @@
-"""The item: one utterance or segment, as a source describes it."""
+"""The item: one utterance, segment or mixture, as a source describes it."""
 
 import os
 import struct
@@ -11,6 +11,17 @@ from featshard.files import checksum
 
 Reads = Literal["audio", "text"]
 Stamp = tuple[int, int] | None  # an audio file's size and time; None where it is missing
+MAX_ITEM_SECONDS = 6 * 3600
+Effect = tuple[Literal["speed", "volume", "rate"], float]
+
+
+class Origin(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """What few items need in order to find their audio."""
+
+    member: tuple[int, int] | None = None  # offset and size, where `audio` is a tar
+    command_files: tuple[str, ...] | None = None  # where `audio` is a shell command: the files it names
+    stated: float | None = None  # the whole recording's seconds, by the manifest; only checked
+    effects: tuple[Effect, ...] = ()  # applied in order, after cutting
 
 
 class Item(msgspec.Struct, omit_defaults=True, gc=False):
@@ -18,10 +29,59 @@ class Item(msgspec.Struct, omit_defaults=True, gc=False):
     audio: str  # as the source gives it; a relative path starts at the source's root
     text: str = ""
     speaker: str = ""
-    start: float = 0.0
+    start: float = 0.0  # this and `duration` are seconds of the file, whatever the speed
     duration: float | None = None  # None: to the end of the file
     channel: int | None = None  # None: the average of all channels
     extra: dict[str, Any] | None = None
+    speed: float = 1.0
+    sources: "list[Part] | None" = None  # of a mixture, whose `audio` only names the first of them
+    origin: Origin | None = None
+
+
+class Part(msgspec.Struct, omit_defaults=True, gc=False):
+    """One source of a mixture."""
+
+    item: Item
+    offset: float = 0.0  # seconds into the mixture, at the mixture's speed
+    gain: float = 1.0  # of the amplitude
+    snr: float | None = None  # scales it further, to this many decibels under the reference
+    reference: bool = False
+
+
+def mixture(item: Item, parts: Sequence[Part]) -> Item:
+    """Return `item` as a mixture. Its column `sources` tells the store's readers who speaks when."""
+    parts = sorted(parts, key=lambda part: (part.offset, part.item.speaker))
+    speakers = {part.item.speaker for part in parts} - {""}
+    listed = [
+        {"id": p.item.id, "offset": p.offset, "gain": p.gain, "speaker": p.item.speaker, "text": p.item.text}
+        | ({} if p.snr is None else {"snr": p.snr})
+        | (p.item.extra or {})
+        for p in parts
+    ]
+    return msgspec.structs.replace(
+        item,
+        audio=parts[0].item.audio,
+        text=item.text or " ".join(part.item.text for part in parts if part.item.text),
+        speaker=item.speaker or (speakers.pop() if len(speakers) == 1 else ""),
+        extra=(item.extra or {}) | {"sources": listed},
+        sources=parts,
+    )
+
+
+def at_speed(item: Item, speed: float) -> Item:
+    """Return the copy `ID-0.9`. The sources of a mixture change with it."""
+    if speed == 1:
+        return item
+    copy = msgspec.structs.replace(item, id=f"{item.id}-{speed}", speed=speed)
+    if not item.sources:
+        return copy
+    return mixture(
+        copy,
+        [
+            msgspec.structs.replace(part, item=at_speed(part.item, speed), offset=part.offset / speed)
+            for part in item.sources
+        ],
+    )
 
 
 def audio_spec(item: Item) -> tuple[object, ...]:
@@ -29,7 +89,10 @@ def audio_spec(item: Item) -> tuple[object, ...]:
 
     Tars hold digests of this. Append a new field only where it is set, or every store goes stale.
     """
-    return (item.audio, item.start, item.duration, item.channel)
+    if item.origin is None and item.sources is None and item.speed == 1.0:
+        return (item.audio, item.start, item.duration, item.channel)
+    parts = [(audio_spec(p.item), p.offset, p.gain, p.snr, p.reference) for p in item.sources or ()]
+    return (item.audio, item.start, item.duration, item.channel, item.speed, item.origin, parts)
 
 
 def input_key(item: Item, reads: Reads) -> int:
@@ -43,6 +106,23 @@ def id_hash(item_id: str) -> int:
 
 def audio_path(item: Item, root: str) -> str:
     return os.path.join(root, item.audio)  # noqa: PTH118 - pathlib is too slow for millions of items
+
+
+def audio_files(item: Item) -> Sequence[str]:
+    """Return every file that the item's audio comes from."""
+    if item.sources:
+        return [file for part in item.sources for file in audio_files(part.item)]
+    if item.origin and item.origin.command_files is not None:
+        return item.origin.command_files
+    return (item.audio,)
+
+
+def files_stamp(files: Sequence[str], root: str) -> int:
+    return joint_key([stamp_key(stamp_of(os.path.join(root, file))) for file in files])  # noqa: PTH118
+
+
+def joint_key(keys: Sequence[int]) -> int:
+    return keys[0] if len(keys) == 1 else checksum(stamps_bytes(keys))
 
 
 def stamp_of(path: str) -> Stamp:

@@ -26,10 +26,11 @@ _SCHEMA = """
 """
 
 
-class Source(msgspec.Struct, frozen=True):
+class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     root: str
     shard_size: int
     columns: dict[str, str]
+    shuffle: int | None = None
 
 
 class Shard(msgspec.Struct, frozen=True):

@@ -1,11 +1,10 @@
 """What of an existing tar still holds. The plan and the jobs ask the same question here."""
 
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from featshard.features import Feature
-from featshard.items import Item, audio_path, input_key, stamp_key, stamp_of
+from featshard.items import Item, audio_files, files_stamp, input_key
 from featshard.shards import Entry, Skip, Tar
 
 
@@ -20,8 +19,8 @@ class Policy:
         """Say whether the cause of a skip is still there. Skipped files are few, so always look at them."""
         if not self.skip or (skip.recipe and skip.recipe not in self.recipes):
             return False
-        path = os.path.join(self.root, skip.audio)  # noqa: PTH118
-        return skip.reads == "text" or skip.stamp == stamp_key(stamp_of(path))
+        files = [skip.audio] if skip.files is None else skip.files
+        return skip.reads == "text" or skip.stamp == files_stamp(files, self.root)
 
     def carry_over(
         self, tar: Tar | None, feature: Feature, items: Sequence[Item]
@@ -45,4 +44,4 @@ class Policy:
         return feature.reads == "text" or not self.check_audio or old.stamp == self.stamp(item)
 
     def stamp(self, item: Item) -> int:
-        return stamp_key(stamp_of(audio_path(item, self.root)))
+        return files_stamp(audio_files(item), self.root)

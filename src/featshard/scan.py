@@ -1,8 +1,9 @@
 """One pass over a source: checks its items, gives each a shard, and digests each shard."""
 
 import itertools
+import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -17,7 +18,17 @@ from featshard.assign import Assigner, known_ids
 from featshard.config import RunSettings
 from featshard.errors import SHOWN_PROBLEMS, FeatshardError, Problems
 from featshard.files import digest
-from featshard.items import Item, Stamp, audio_path, audio_spec, id_hash, stamp_key, stamp_of, stamps_bytes
+from featshard.items import (
+    Item,
+    Stamp,
+    audio_files,
+    audio_spec,
+    id_hash,
+    joint_key,
+    stamp_key,
+    stamp_of,
+    stamps_bytes,
+)
 from featshard.manifest import ManifestWriter, Shard, Source, open_manifest
 from featshard.metadata import ColumnSurvey
 from featshard.sources import Located, SourceSettings, open_source
@@ -37,8 +48,9 @@ class Scan:
     shards: list[Shard]
     stamps: dict[int, str] | None  # for each shard; None where the audio files were not looked at
     sample: list[Item]  # a uniform sample, for estimates
-    resharded: bool  # `shard_size` changed, so items were assigned afresh
+    resharded: bool  # `shard_size` or `shuffle` changed, so items were assigned afresh
     left_out: Problems
+    filtered: Counter[str]
 
     @property
     def items(self) -> int:
@@ -52,14 +64,15 @@ def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spo
     previous = open_manifest(store)
     # Paths are digested without their root, so only the files themselves tell a moved corpus from another.
     check_audio = run.check_audio or (previous is not None and previous.source.root != reader.root)
-    resharded = previous is not None and previous.source.shard_size != run.shard_size
+    resharded = previous is not None and (
+        previous.source.shard_size != run.shard_size or previous.source.shuffle != settings.seed
+    )
     assigner = Assigner(run.shard_size, () if resharded else known_ids(store, previous, run.shard_size))
     digests: dict[int, _ShardDigests] = defaultdict(_ShardDigests)
     survey, sample, all_hashes = ColumnSurvey(), _Sample(), bytearray()
 
     with ManifestWriter(spool) if spool else nullcontext() as writer:
-        located = itertools.islice(reader.items, settings.limit)
-        while chunk := list(itertools.islice(located, _CHUNK)):
+        while chunk := list(itertools.islice(reader.items, _CHUNK)):
             chunk = _usable(chunk, problems)
             items = [item for item, _, _ in chunk]
             hashes = np.array([id_hash(item.id) for item in items], np.uint64)
@@ -82,15 +95,22 @@ def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spo
             problems.extend(missing)
         problems.check(f"source {name!r}", "No shard was changed. Correct these and run again.")
         if not count:
-            raise FeatshardError(f"source {name!r}: {settings.path} holds no items.")
+            causes = "".join(f" {number:,} are {cause}." for cause, number in reader.filtered.items())
+            raise FeatshardError(f"source {name!r}: {settings.path} holds no items.{causes}")
 
-        source = Source(reader.root, run.shard_size, survey.columns(count))
+        source = Source(reader.root, run.shard_size, survey.columns(count), settings.seed)
         shards = [digests[number].finish(number, source) for number in sorted(digests)]
         if writer:
             writer.finish(source, shards)
     shard_stamps = {number: state.stamps.hexdigest() for number, state in digests.items()}
     return Scan(
-        source, shards, shard_stamps if check_audio else None, sample.items, resharded, reader.left_out
+        source,
+        shards,
+        shard_stamps if check_audio else None,
+        sample.items,
+        resharded,
+        reader.left_out,
+        reader.filtered,
     )
 
 
@@ -139,20 +159,32 @@ class _ShardDigests:
 
 
 def _stamps(chunk: Sequence[Located], root: str, missing: Problems) -> list[int]:
-    paths = [audio_path(item, root) for item, _, _ in chunk]
-    unique = list(dict.fromkeys(paths))
+    if all(item.origin is None and item.sources is None for item, _, _ in chunk):
+        keys = _stamp_keys([item.audio for item, _, _ in chunk], root)
+        if all(keys.values()):
+            return [keys[item.audio] for item, _, _ in chunk]
+    else:
+        keys = _stamp_keys([name for item, _, _ in chunk for name in audio_files(item)], root)
+    stamps = []
+    for item, file, line in chunk:
+        names = audio_files(item)
+        if absent := [Path(root, name) for name in names if not keys[name]]:
+            missing.add(f"{place(file, line)}: item {item.id!r}: the audio file {absent[0]} does not exist")
+        stamps.append(joint_key([keys[name] for name in names]))
+    return stamps
+
+
+def _stamp_keys(names: Sequence[str], root: str) -> dict[str, int]:
+    unique, prefix = list(dict.fromkeys(names)), os.path.join(root, "")  # noqa: PTH118
+    paths = [name if name.startswith("/") else prefix + name for name in unique]
     started = time.perf_counter()
-    found: list[Stamp] = [stamp_of(path) for path in unique[:32]]
+    found: list[Stamp] = [stamp_of(path) for path in paths[:32]]
     if time.perf_counter() - started > 32 * _SLOW_STAT:
         with ThreadPoolExecutor(16) as pool:
-            found += pool.map(stamp_of, unique[32:])
+            found += pool.map(stamp_of, paths[32:])
     else:
-        found += map(stamp_of, unique[32:])
-    keys = dict(zip(unique, map(stamp_key, found), strict=True))
-    for (item, file, line), path in zip(chunk, paths, strict=True):
-        if not keys[path]:
-            missing.add(f"{place(file, line)}: item {item.id!r}: the audio file {path} does not exist")
-    return [keys[path] for path in paths]
+        found += map(stamp_of, paths[32:])
+    return dict(zip(unique, map(stamp_key, found), strict=True))
 
 
 def _duplicates(settings: SourceSettings, hashes: np.ndarray) -> Problems:
@@ -164,7 +196,7 @@ def _duplicates(settings: SourceSettings, hashes: np.ndarray) -> Problems:
         return problems
     suspects = set(np.unique(repeats)[: 100 * SHOWN_PROBLEMS].tolist())
     first_seen: dict[str, str] = {}
-    for item, file, line in itertools.islice(open_source(settings, Problems()).items, settings.limit):
+    for item, file, line in open_source(settings, Problems()).items:
         if id_hash(item.id) in suspects:
             if item.id in first_seen:
                 problems.add(f"{place(file, line)}: duplicate id {item.id!r}, first at {first_seen[item.id]}")

@@ -42,7 +42,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     wrapping_checksum: int = 0  # of the item's other bytes: headers, padding and KEY.json
 
 
-class Skip(msgspec.Struct, frozen=True):
+class Skip(msgspec.Struct, frozen=True, omit_defaults=True):
     """An item left out, and what must change before it is tried again."""
 
     id: str
@@ -53,6 +53,7 @@ class Skip(msgspec.Struct, frozen=True):
     reads: Reads
     key: int
     stamp: int
+    files: list[str] | None = None  # those that `stamp` covers; None: `audio` alone
 
 
 class Digests(msgspec.Struct, frozen=True):

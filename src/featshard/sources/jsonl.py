@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from featshard.errors import FeatshardError, ItemError, Problems
-from featshard.items import Item
+from featshard.items import MAX_ITEM_SECONDS, Item
 from featshard.sources import rows, text
 from featshard.sources.base import Located, Reader, SourceSettings, place
 
@@ -21,7 +21,7 @@ class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     text: str = ""
     speaker: str = ""
     start: Annotated[float, Meta(ge=0, le=rows.MAX_SECONDS)] = 0.0
-    duration: Annotated[float, Meta(gt=0, le=rows.MAX_SECONDS)] | None = None
+    duration: Annotated[float, Meta(gt=0, le=MAX_ITEM_SECONDS)] | None = None
     channel: Annotated[int, Meta(ge=0, le=int(rows.MAX_SECONDS))] | None = None
 
 

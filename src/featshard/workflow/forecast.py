@@ -106,8 +106,10 @@ def _work(source: SourcePlan, feature: str, orders: Orders, to_write: float) -> 
 def _source_warnings(source: SourcePlan) -> Iterator[str]:
     if (left_out := source.scan.left_out).count:
         yield f"source {source.name!r} leaves out {plural(left_out.count, 'file')}:\n{left_out.lines()}"
+    for cause, count in source.scan.filtered.items():
+        yield f"source {source.name!r} leaves out {plural(count, 'item')} {cause}."
     if source.scan.resharded:
-        yield f"`shard_size` has changed, so the items of {source.name!r} get new shards."
+        yield f"`shard_size` or `shuffle` has changed, so the items of {source.name!r} get new shards."
     for folder in sorted(source.store.glob("[!.]*/")):
         if folder.name not in source.tasks and any(folder.glob("*.tar")):
             yield f"{folder} is no feature of this config. Its tars stay, but the index leaves them out."

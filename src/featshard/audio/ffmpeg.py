@@ -1,5 +1,6 @@
 """Decoding through FFmpeg's libraries, for the formats that libsndfile lacks or misreads."""
 
+import tempfile
 from typing import BinaryIO
 
 import av
@@ -9,6 +10,7 @@ from featshard.errors import ItemError
 
 # Audio containers only: FFmpeg also opens playlists, which make it read other files and hosts.
 _OPTIONS = {"format_whitelist": "mp3,ogg,mov,matroska,aac,wav,flac,nistsphere,asf,amr,wv"}
+_IN_MEMORY = 64 << 20  # bytes; a longer recording is decoded into a temporary file
 
 
 def _open(file: BinaryIO) -> av.container.InputContainer:
@@ -41,22 +43,29 @@ def stated_duration(file: BinaryIO) -> float | None:
         return None if container.duration is None else container.duration / av.time_base
 
 
-def decode(file: BinaryIO) -> tuple[np.ndarray, int]:
-    """Return all samples, as float32 of shape (samples, channels), and their rate."""
-    blocks, shapes = [], set()
-    with _open(file) as container:
+def decode(file: BinaryIO) -> tuple[np.ndarray, int, int]:
+    """Return all samples, as float32 of shape (samples, channels), their rate, and their depth."""
+    shapes = set()
+    with _open(file) as container, tempfile.SpooledTemporaryFile(_IN_MEMORY) as decoded:
         try:
             for frame in container.decode(audio=0):
-                shapes.add((frame.sample_rate, frame.layout.nb_channels))
-                block = frame.to_ndarray()
-                blocks.append(block.T if frame.format.is_planar else block.reshape(frame.samples, -1))
+                shapes.add((frame.sample_rate, frame.layout.nb_channels, frame.format.name))
+                block = _to_float(frame.to_ndarray())
+                decoded.write((block.T if frame.format.is_planar else block).tobytes())
         except av.FFmpegError as error:
             raise ItemError(f"the audio file is corrupt or truncated ({error.strerror})") from None
-    if not blocks:
-        raise ItemError("the audio has no samples")
-    if len(shapes) > 1:
-        raise ItemError("the sample rate or the channels change within the file; convert it to FLAC")
-    return _to_float(np.concatenate(blocks)), shapes.pop()[0]
+        if not (size := decoded.tell()):
+            raise ItemError("the audio has no samples")
+        if len(shapes) > 1:
+            raise ItemError("the sample rate or the channels change within the file; convert it to FLAC")
+        decoded.seek(0)
+        samples = (
+            np.memmap(decoded, np.float32, "r")
+            if size > _IN_MEMORY
+            else np.frombuffer(decoded.read(), np.float32)
+        )
+    rate, channels, kind = shapes.pop()
+    return samples.reshape(-1, channels), rate, 24 if kind.startswith("s32") else 16
 
 
 def _to_float(samples: np.ndarray) -> np.ndarray:

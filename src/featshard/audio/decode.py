@@ -1,0 +1,195 @@
+"""One recording's share of an item: decoded, cut, and mixed down to one channel."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import soundfile
+
+from featshard.audio import headers
+from featshard.audio.opening import is_command, open_audio
+from featshard.audio.recent import Recent
+from featshard.audio.sound import Audio, num_samples
+from featshard.errors import ItemError
+from featshard.items import MAX_ITEM_SECONDS, Item, audio_files, files_stamp
+
+END_TOLERANCE = 0.05  # seconds that a segment may reach past the end; manifests round durations
+_LOSSY_END_TOLERANCE = 0.15  # decoders also disagree on whether an encoder's padding counts
+_CANCELLED = 1e-3  # the share of the channels' energy under which their average counts as silence
+# libsndfile seeks exactly in these. In MP3 it trusts a header that may be wrong, and drops speech.
+_SEEKABLE = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b"caff", b".snd")
+_UNKNOWN_LENGTH = 2**62
+_BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
+_SHORTEN = b"embedded-shorten"
+
+
+class _Recording(NamedTuple):
+    frames: np.ndarray  # (samples, channels)
+    rate: int
+    bits: int
+    tolerance: float
+
+
+# What cannot be entered in the middle is decoded once for all its segments.
+_recordings: Recent[_Recording] = Recent(4)
+
+
+def read(item: Item, root: str) -> Audio:
+    if is_command(item):
+        recording = _whole(item, root)
+    else:
+        with open_audio(item, root) as file, _seekable(file) as sound:
+            if sound:
+                frames = _read_span(sound, *_span(item, sound.frames, sound.samplerate))
+                return _mix_down(frames, sound.samplerate, _BITS.get(sound.subtype, 16), item.channel)
+        recording = _whole(item, root)
+    first, count = _span(item, len(recording.frames), recording.rate, recording.tolerance)
+    frames = np.asarray(recording.frames[first : first + count])
+    audio = _mix_down(frames, recording.rate, recording.bits, item.channel)
+    if np.may_share_memory(audio.recorded, frames):
+        audio.recorded = audio.recorded.copy()
+    return audio
+
+
+def exact_length(item: Item, root: str) -> tuple[int, int] | None:
+    """Return the item's samples and their rate, where the header can be trusted."""
+    if is_command(item):
+        return None
+    with open_audio(item, root) as file, _seekable(file) as sound:
+        return (_span(item, sound.frames, sound.samplerate)[1], sound.samplerate) if sound else None
+
+
+def stated_duration(item: Item, root: str) -> float | None:
+    """Return the seconds from the item's start to the recording's end, with nothing decoded or run."""
+    total = item.origin.stated if item.origin else None
+    if total is None and not is_command(item):
+        try:
+            with open_audio(item, root) as file, _seekable(file) as sound:
+                if sound:
+                    total = sound.frames / sound.samplerate
+                else:
+                    from featshard.audio import ffmpeg
+
+                    total = ffmpeg.stated_duration(file)
+        except (ItemError, OSError):
+            return None  # the job that decodes this item reports why
+    return None if total is None else max(0.0, total - item.start)
+
+
+def check_length(count: int, rate: int) -> None:
+    if count <= 0:
+        raise ItemError("the audio has no samples")
+    if count > MAX_ITEM_SECONDS * rate:
+        raise ItemError(f"the item is longer than {MAX_ITEM_SECONDS // 3600} hours; cut it into segments")
+
+
+@contextmanager
+def _seekable(file: BinaryIO, whole: bool = False) -> Iterator[soundfile.SoundFile | None]:
+    """Open a file with libsndfile, if it knows the length and seeks exactly."""
+    head = headers.peek(file, 0, 1024)
+    if not head:
+        raise ItemError("the audio file is empty")
+    if not head.startswith(_SEEKABLE) or _is_shortened(head):
+        yield None
+        return
+    wrong = headers.wrong_wav_length(file, whole) if head.startswith(b"RIFF") else None
+    file.seek(0)
+    source: object
+    if wrong:
+        source = headers.OpenEndedWav(file, wrong)
+    else:  # libsndfile closes the descriptor when it fails to open it, whatever it was told
+        source = file if isinstance(file, io.BytesIO) else os.dup(file.fileno())
+    try:
+        with soundfile.SoundFile(source, closefd=True) as sound:
+            if head.startswith(b"NIST"):
+                headers.check_sphere_length(head, sound.frames)
+            yield sound if sound.frames < _UNKNOWN_LENGTH else None
+    except soundfile.LibsndfileError as error:
+        cause = error.error_string.removeprefix("Error : ").rstrip(".")
+        raise ItemError(f"the audio file is corrupt or truncated ({cause})") from None
+
+
+def _is_shortened(head: bytes) -> bool:
+    return head.startswith(b"NIST") and _SHORTEN in head
+
+
+def _read_span(sound: soundfile.SoundFile, first: int, count: int) -> np.ndarray:
+    if first and sound.seekable():
+        sound.seek(first)
+    elif first:  # GSM and some ADPCM
+        sound.read(first, dtype="int16")
+    frames = sound.read(count, dtype="float32", always_2d=True)
+    if len(frames) < count:
+        raise ItemError(f"the audio file is truncated: it holds {len(frames):,} of {count:,} samples")
+    return frames
+
+
+def _whole(item: Item, root: str) -> _Recording:
+    if not item.start and item.duration is None:
+        return _decode_whole(item, root)
+    key = (root, item.audio, item.origin and item.origin.member, files_stamp(audio_files(item), root))
+    return _recordings.get(key, lambda: _decode_whole(item, root))
+
+
+def _decode_whole(item: Item, root: str) -> _Recording:
+    with open_audio(item, root) as file:
+        with _seekable(file, whole=is_command(item)) as sound:
+            if sound:
+                frames = _read_span(sound, 0, sound.frames)
+                return _Recording(frames, sound.samplerate, _BITS.get(sound.subtype, 16), END_TOLERANCE)
+        from featshard.audio import ffmpeg  # PyAV takes 0.2 s to import
+
+        head = headers.peek(file, 0, 1024)
+        try:
+            frames, rate, bits = ffmpeg.decode(file)
+            if _is_shortened(head):
+                headers.check_sphere_length(head, len(frames))
+        except ItemError as error:
+            if not _is_shortened(head):
+                raise
+            raise ItemError(
+                f"it is SPHERE compressed with shorten, and cannot be decoded ({error}); "
+                "convert it with `sph2pipe -f wav`"
+            ) from None
+    return _Recording(frames, rate, bits, _LOSSY_END_TOLERANCE)
+
+
+def _span(item: Item, total: int, rate: int, tolerance: float = END_TOLERANCE) -> tuple[int, int]:
+    # Such a length only describes the file, and is often rounded to a tenth of a second or worse.
+    if item.origin and item.origin.stated and total / rate < 0.98 * item.origin.stated - 0.5:
+        raise ItemError(
+            f"the manifest says {item.origin.stated:.3f} s, but the audio ends at {total / rate:.3f} s; "
+            "correct the manifest, or replace the file"
+        )
+    first = num_samples(item.start, rate)
+    count = total - first if item.duration is None else num_samples(item.duration, rate)
+    if first > total or first + count > total + tolerance * rate:
+        end = max(first, first + count) / rate
+        raise ItemError(
+            f"the item reaches to {end:.3f} s, but the audio ends at {total / rate:.3f} s; "
+            "correct its `start` and `duration`, or replace the file"
+        )
+    count = min(count, total - first)
+    check_length(count, rate)
+    return first, count
+
+
+def _mix_down(frames: np.ndarray, rate: int, bits: int, channel: int | None) -> Audio:
+    channels = frames.shape[1]
+    if channel is not None and channel >= channels:
+        raise ItemError(f"`channel` is {channel}, but the audio has {channels}; they count from 0")
+    if channel is not None or channels == 1:
+        audio = Audio(np.ascontiguousarray(frames[:, channel or 0]), rate, bits=bits)
+    else:
+        audio = Audio(frames.mean(axis=1, dtype=np.float32), rate, bits=bits)
+        energy = np.einsum("ij,ij->", frames, frames) / channels
+        if np.einsum("i,i->", audio.recorded, audio.recorded) < _CANCELLED * energy:
+            audio.warnings.append(
+                "its channels cancel each other, so their average is silence; set `channel`"
+            )
+    if not np.isfinite(audio.recorded).all():
+        raise ItemError("the audio holds NaN or infinite samples")
+    return audio

@@ -1,0 +1,64 @@
+"""Checks a header's length against the file's: libsndfile passes over a cut-off end in silence."""
+
+import io
+import re
+import struct
+from typing import BinaryIO
+
+from featshard.errors import ItemError
+
+_PLACEHOLDER = 0x7FFF0000  # programs that write to a pipe leave this length or a larger one
+_SLACK = 1024  # bytes after the samples that count as padding
+
+
+def peek(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
+def wrong_wav_length(file: BinaryIO, whole: bool) -> int | None:
+    """Return where a WAV file holds a length that must be ignored. `whole`: it cannot be truncated."""
+    size, offset = file.seek(0, io.SEEK_END), 12
+    while offset + 8 <= size:
+        name, length = struct.unpack("<4sI", peek(file, offset, 8))
+        offset += 8
+        if name == b"data":
+            if size < offset + length and length < _PLACEHOLDER and not whole:
+                raise ItemError(
+                    f"the audio file is truncated: it holds {size - offset:,} of {length:,} bytes of samples"
+                )
+            end = offset + length
+            goes_on = size > end + (_SLACK if length else 0) and not (
+                _starts_chunk(file, end, size) or _starts_chunk(file, end + length % 2, size)
+            )
+            return offset - 4 if goes_on else None
+        offset += length + length % 2
+    return None
+
+
+def _starts_chunk(file: BinaryIO, offset: int, size: int) -> bool:
+    head = peek(file, offset, 8)
+    if head.startswith((b"ID3", b"APETAGEX")):
+        return True
+    return bool(re.match(rb"[\w ]{4}", head)) and offset + int.from_bytes(head[4:], "little") <= size
+
+
+class OpenEndedWav:
+    """A WAV file whose header says that the samples run to the end."""
+
+    def __init__(self, file: BinaryIO, length_offset: int) -> None:
+        self.seek, self.tell, self._file = file.seek, file.tell, file
+        self._unknown = [*range(4, 8), *range(length_offset, length_offset + 4)]
+
+    def read(self, size: int) -> bytes:
+        start = self._file.tell()
+        data = bytearray(self._file.read(size))
+        for offset in self._unknown:
+            if 0 <= offset - start < len(data):
+                data[offset - start] = 0xFF
+        return bytes(data)
+
+
+def check_sphere_length(head: bytes, found: int) -> None:
+    if (stated := re.search(rb"sample_count -i (\d+)", head)) and found < int(stated[1]):
+        raise ItemError(f"the audio file is truncated: it holds {found:,} of {int(stated[1]):,} samples")

@@ -1,0 +1,120 @@
+"""Puts an item's waveform together from its files, effects, mixed sources and speed."""
+
+import math
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from featshard.audio import decode
+from featshard.audio.recent import Recent
+from featshard.audio.sound import Audio, count_at_speed, num_samples
+from featshard.errors import ItemError
+from featshard.items import Item, Part, audio_files, audio_spec, files_stamp
+
+_KEPT_SECONDS = 120  # longer items are decoded again for each speed, to bound the memory
+_for_other_speeds: Recent[Audio] = Recent(16)
+
+
+def load(item: Item, root: str) -> Audio:
+    """Decode an item. A fault of the file is an ItemError; one of the disk stays an OSError."""
+    if item.speed == 1 and not _for_other_speeds:
+        return _unperturbed(item, root)
+    original = _original(item)
+    key = (root, msgspec.json.encode(audio_spec(original)), files_stamp(audio_files(item), root))
+    if key in _for_other_speeds or (
+        item.speed != 1 and (estimate_duration(original, root) or 0) < _KEPT_SECONDS
+    ):
+        kept = _for_other_speeds.get(key, lambda: _unperturbed(original, root))
+        sound = replace(kept, recorded=kept.recorded.copy(), warnings=list(kept.warnings))
+    else:
+        sound = _unperturbed(original, root)
+    return _faster(sound, item.speed)
+
+
+def measure(item: Item, root: str) -> float:
+    """Return the duration that `load` would give, from the header where that is exact."""
+    plain = not item.sources and not (item.origin and item.origin.effects)
+    if plain and (exact := decode.exact_length(item, root)):
+        return count_at_speed(exact[0], item.speed) / exact[1]
+    return load(item, root).duration
+
+
+def estimate_duration(item: Item, root: str) -> float | None:
+    """Return the duration that the manifest or the header states, if there is one."""
+    if item.sources and item.duration is None:
+        lengths = [estimate_duration(part.item, root) for part in item.sources]
+        ends = [part.offset + length for part, length in zip(item.sources, lengths, strict=True) if length]
+        return max(ends) if len(ends) == len(lengths) else None
+    seconds = item.duration if item.duration is not None else decode.stated_duration(item, root)
+    effects = item.origin.effects if item.origin else ()
+    speed = item.speed * math.prod(value for name, value in effects if name == "speed")
+    return None if seconds is None else seconds / speed
+
+
+def _original(item: Item) -> Item:
+    """Undo `items.at_speed`: a mixture is mixed first and sped up then."""
+    parts = item.sources and [
+        structs.replace(part, item=_original(part.item), offset=round(part.offset * item.speed, 9))
+        for part in item.sources
+    ]
+    return structs.replace(item, speed=1.0, sources=parts)
+
+
+def _unperturbed(item: Item, root: str) -> Audio:
+    sound = _mix(item, item.sources, root) if item.sources else decode.read(item, root)
+    for name, value in item.origin.effects if item.origin else ():
+        if name == "speed":
+            sound = _faster(sound, value)
+        elif name == "volume":
+            sound = replace(sound, recorded=sound.recorded * np.float32(value))
+        else:
+            sound = replace(sound, recorded=sound.at(int(value)), rate=int(value), speed=1.0)
+    return sound
+
+
+def _faster(sound: Audio, speed: float) -> Audio:
+    sound = replace(sound, speed=sound.speed * speed)
+    if not sound.duration:
+        raise ItemError("the audio has no samples")
+    return sound
+
+
+def _mix(item: Item, parts: list[Part], root: str) -> Audio:
+    """Add the sources at the highest of their rates. Nothing is clipped or normalised."""
+    sounds = [_load_part(part, root) for part in parts]
+    rate = max(sound.rate for sound in sounds)
+    waves = [sound.at(rate) for sound in sounds]
+    firsts = [int(part.offset * rate + 0.5) for part in parts]
+    end = max(first + len(wave) for first, wave in zip(firsts, waves, strict=True))
+    count = end if item.duration is None else num_samples(item.duration, rate)
+    if end > count + decode.END_TOLERANCE * rate:
+        raise ItemError(
+            f"its sources reach to {end / rate:.3f} s, past its `duration`; correct that, or leave it out"
+        )
+    decode.check_length(count, rate)
+    reference = next((_energy(wave) for part, wave in zip(parts, waves, strict=True) if part.reference), 0.0)
+    mixed = np.zeros(max(count, end), np.float32)
+    for part, first, wave in zip(parts, firsts, waves, strict=True):
+        gain = part.gain
+        if part.snr is not None and reference and (energy := _energy(wave)):
+            gain *= math.sqrt(reference / energy * 10 ** (-part.snr / 10))
+        mixed[first : first + len(wave)] += np.float32(gain) * wave
+    warnings = [
+        f"source {part.item.id!r}: {warning}"
+        for part, sound in zip(parts, sounds, strict=True)
+        for warning in sound.warnings
+    ]
+    return Audio(mixed[:count], rate, warnings, max(sound.bits for sound in sounds))
+
+
+def _load_part(part: Part, root: str) -> Audio:
+    try:
+        return _unperturbed(part.item, root)
+    except ItemError as error:
+        raise ItemError(f"its source {part.item.id!r} ({part.item.audio}): {error}") from None
+
+
+def _energy(wave: np.ndarray) -> float:
+    return float(np.mean(np.square(wave), dtype=np.float64))

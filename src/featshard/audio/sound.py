@@ -1,0 +1,41 @@
+"""A decoded waveform, and its samples at any rate."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import soxr
+
+RESAMPLER = "soxr-hq"
+
+
+@dataclass
+class Audio:
+    recorded: np.ndarray  # mono float32 before any change of speed; full scale is 1
+    rate: int
+    warnings: list[str] = field(default_factory=list)
+    bits: int = 16  # the source's depth: 16 (also for less, and for lossy formats), 24 or 32
+    speed: float = 1.0  # applied by `at`, so that a new speed and a new rate take one resampling
+
+    @property
+    def duration(self) -> float:
+        return count_at_speed(len(self.recorded), self.speed) / self.rate
+
+    @property
+    def samples(self) -> np.ndarray:
+        return self.at(self.rate)
+
+    def at(self, rate: int) -> np.ndarray:
+        """Return the samples at `rate`: always `num_samples(duration, rate)` of them."""
+        if rate == self.rate and self.speed == 1:
+            return self.recorded
+        samples = soxr.resample(self.recorded, self.rate * self.speed, rate, quality="HQ")
+        count = num_samples(self.duration, rate)
+        return np.pad(samples, (0, count - len(samples))) if len(samples) < count else samples[:count]
+
+
+def num_samples(duration: float, rate: int) -> int:
+    return round(duration * rate)
+
+
+def count_at_speed(count: int, speed: float) -> int:
+    return int(count / speed + 0.5)  # as sox rounds
