@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: example example-model test lint
+.PHONY: example example-model test lint schema
 
 example: .venv/.core
 	$(BIN)/snakemake --cores 2 --quiet rules
@@ -16,6 +16,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+schema: .venv/.core
+	$(BIN)/python -c 'import json, featshard.config as c; print(json.dumps(c.schema(), indent=1))' > config/config.schema.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

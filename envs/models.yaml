@@ -15,5 +15,6 @@ dependencies:
       - threadpoolctl >=3.5
       - xxhash >=3.5
       - huggingface-hub >=1.0
+      - lilcom >=1.8
       - torch >=2.6
       - transformers >=5.27,<6

@@ -1,4 +1,6 @@
+import functools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -28,3 +30,37 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Return a function from a name in `tiny_models.CONFIGS` to that model's folder."""
+
+    @functools.cache
+    def folder_of(name):
+        import tiny_models
+
+        return str(tiny_models.save(name, tmp_path_factory.mktemp(name)))
+
+    return folder_of
+
+
+class Disk:
+    def __init__(self, path):
+        self.path = path
+
+    def remount(self, options):
+        subprocess.run(["mount", "-o", f"remount,{options}", self.path], check=True)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 1 MB."""
+    path = tmp_path / "disk"
+    path.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", path], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield Disk(path)
+    subprocess.run(["umount", "--lazy", path], check=True)

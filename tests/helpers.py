@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +17,8 @@ import yaml
 
 import featshard
 from featshard import config, models
+from featshard.engine import Engine
+from featshard.features import Feature
 from featshard.history import History
 from featshard.plan import make_plan
 from featshard.workflow import direct
@@ -171,3 +174,82 @@ def fetched(name: str) -> Path:
     except models.ModelUnreachable as error:
         pytest.skip(str(error))
     return Path(model.folder)
+
+
+def loaded(device: str = "cpu", **settings) -> Engine:
+    """Return an engine, ready to compute, for a feature with these settings."""
+    parsed = config.parse_feature("feature", settings, Path.cwd())
+    model = models.resolve(settings["model"], None) if "model" in settings else None
+    engine = Engine(Feature("feature", parsed, model), device, threads=0)
+    engine.load()
+    return engine
+
+
+def flip_bit(path: Path, offset: int, keep_time: bool = True) -> None:
+    status = path.stat()
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 4]), offset)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + (0 if keep_time else 10**9)))
+
+
+def wait_until(condition, seconds: float = 120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.05)
+    return result
+
+
+class Gate:
+    """A feature `slow` whose job stops in the middle of shard 1, for as long as the gate is shut."""
+
+    CODE = """
+import os, pathlib, time
+
+class Slow:
+    sample_rate = 16000
+
+    def __call__(self, waves):
+        folder = pathlib.Path(__file__).parent
+        if len(waves[0]) == 4321 and (folder / "shut").exists():
+            (folder / "pid.new").write_text(f"{os.getpid()} {os.environ.get('SLURM_JOB_ID', '')}")
+            (folder / "pid.new").rename(folder / "pid")
+            for _ in range(3000):
+                if (folder / "shut").exists() or (folder / f"hold-{os.getpid()}").exists():
+                    time.sleep(0.1)
+        return [wave[:4000] for wave in waves]
+"""
+
+    def __init__(self, project: Project, items: int = 12):
+        self.folder = project.add(items).folder
+        soundfile.write(project.audio(7), speech(1)[:4321], RATE)
+        (self.folder / "slow.py").write_text(self.CODE)
+        (self.folder / "shut").touch()
+        project.config["features"] = {"slow": {"extractor": "slow:Slow", "batch_seconds": 0.01}}
+        project.save()
+
+    def reached(self) -> int:
+        """Wait for the job, and return its process id. It stays held until `release`."""
+        wait_until((self.folder / "pid").exists)
+        pid, _, self.slurm_job = (self.folder / "pid").read_text().partition(" ")
+        self._hold = self.folder / f"hold-{pid}"
+        self._hold.touch()
+        (self.folder / "shut").unlink()
+        return int(pid)
+
+    def release(self) -> None:
+        self._hold.unlink()
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def assert_tidy(project: Project) -> None:
+    """Nothing is left but the stores, two files of state, and Snakemake's last logs."""
+    kept = r"results/(\w+/(\w+/\d{6}\.tar|dataset.yaml|index.bin|manifest.sqlite|validation.json)"
+    kept += r"|\.featshard/(lock|history.json))|\.snakemake/log/.*"
+    assert [name for name in project.files() if not re.fullmatch(kept, name)] == []

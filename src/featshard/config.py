@@ -12,6 +12,9 @@ from msgspec import Meta
 from featshard import extractors, settings
 from featshard.encodings import Dtype
 from featshard.errors import FeatshardError
+from featshard.extractors import user_code
+from featshard.extractors.custom import CustomSettings
+from featshard.extractors.per_source import FEATS, OFFSETS
 from featshard.metadata import BASE_COLUMNS
 from featshard.settings import Settings
 from featshard.sources import SourceSettings
@@ -19,6 +22,7 @@ from featshard.sources import SourceSettings
 # Names become folders, and reach Slurm's command lines.
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 _STORE_FILES = ("dataset.yaml", "index.bin", "manifest.sqlite", "validation.json")
+_TICK_POWER = -5  # as in Lhotse
 Positive = Annotated[int, Meta(ge=1)]
 
 
@@ -39,10 +43,13 @@ class FeatureSettings(Settings, frozen=True, kw_only=True):
     extractor: str
     dtype: Dtype | None = None  # None: float32, and int32 for tokens
     encoding: Literal["npy", "lilcom", "torch"] = "npy"
-    tick_power: Annotated[int, Meta(ge=-20, le=20)] = -5  # lilcom rounds to multiples of 2 ** tick_power
+    tick_power: Annotated[int, Meta(ge=-20, le=20)] = (
+        _TICK_POWER  # lilcom rounds to multiples of 2 ** tick_power
+    )
     device: Literal["auto", "cpu", "cuda"] = "auto"
     batch_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     shards_per_job: Positive | None = None
+    source_feats: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,13 @@ class FeatureConfig:
     own: Settings
 
     def as_mapping(self) -> dict[str, Any]:
-        return {**msgspec.to_builtins(self.common), **msgspec.to_builtins(self.own)}
+        return {**msgspec.to_builtins(self.common), **self.own_values()}
+
+    def own_values(self) -> dict[str, Any]:
+        """Return the extractor's keys as a config would give them."""
+        return dict(
+            msgspec.to_builtins(self.own.options if isinstance(self.own, CustomSettings) else self.own)
+        )
 
 
 @dataclass(frozen=True)
@@ -76,10 +89,7 @@ def parse(values: object, path: Path | None = None) -> Config:
             sources={
                 name: _source(name, entry, folder) for name, entry in _named(sources, "sources").items()
             },
-            features={
-                name: parse_feature(name, entry, folder)
-                for name, entry in _named(features, "features").items()
-            },
+            features=_features(_named(features, "features"), folder),
         )
     except FeatshardError as error:
         raise FeatshardError(f"{path or 'config'}: {error}") from None
@@ -113,6 +123,27 @@ def _source(name: str, entry: object, folder: Path) -> SourceSettings:
     return msgspec.structs.replace(source, path=str(find_input(source.path, folder)), root=root)
 
 
+def _features(entries: Mapping[str, object], folder: Path) -> dict[str, FeatureConfig]:
+    """Parse the features. `source_feats: true` moves from its feature to two more, with tars of their own."""
+    features = {name: parse_feature(name, entry, folder) for name, entry in entries.items()}
+    for name, feature in list(features.items()):
+        if feature.common.source_feats:
+            if {FEATS, OFFSETS} & set(features):
+                raise FeatshardError(f"`features.{name}`: a store has one {FEATS!r}. Ask for it only once.")
+            plain: dict[str, Any] = {
+                "dtype": None,
+                "encoding": "npy",
+                "tick_power": _TICK_POWER,
+                "device": "cpu",
+            }
+            features[name] = FeatureConfig(
+                msgspec.structs.replace(feature.common, source_feats=False), feature.own
+            )
+            features[FEATS] = feature
+            features[OFFSETS] = FeatureConfig(msgspec.structs.replace(feature.common, **plain), feature.own)
+    return features
+
+
 def parse_feature(name: str, entry: object, folder: Path) -> FeatureConfig:
     where = f"features.{name}"
     if name in BASE_COLUMNS or name in _STORE_FILES:
@@ -124,6 +155,11 @@ def parse_feature(name: str, entry: object, folder: Path) -> FeatureConfig:
     common = settings.parse(FeatureSettings, {key: given[key] for key in given if key in common_keys}, where)
     kind = extractors.find(common.extractor, f"`{where}.extractor`")
     own = {key: given[key] for key in given if key not in common_keys}
+    if extractors.is_custom(common.extractor):
+        common = msgspec.structs.replace(common, extractor=user_code.locate(common.extractor, folder))
+        return FeatureConfig(
+            common, settings.parse(CustomSettings, {"target": common.extractor, "options": own}, where)
+        )
     for key in ("model", "kmeans"):
         if isinstance(own.get(key), str) and own[key] and (found := find_input(own[key], folder)).exists():
             own[key] = str(found)
@@ -154,6 +190,8 @@ def schema() -> dict[str, Any]:
     for name in extractors.NAMES:
         features.append(schema_of(FeatureSettings, extractors.find(name).Settings))
         features[-1]["properties"]["extractor"] = {"const": name}
+    features.append(schema_of(FeatureSettings) | {"additionalProperties": True})
+    features[-1]["properties"]["extractor"] = {"type": "string", "pattern": ":"}
     top = schema_of(RunSettings)
     top["properties"] |= {"sources": named(schema_of(SourceSettings)), "features": named(*features)}
     top["required"] = ["sources", "features"]

@@ -10,11 +10,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from featshard import models
+from featshard.audio import Audio
 from featshard.errors import FeatshardError
 from featshard.features import Feature
 
-_CPU_BATCH_SECONDS = 30.0  # larger batches leave the cache
-_GPU_BATCH_SECONDS = 240.0
 log = logging.getLogger("featshard")
 
 
@@ -32,9 +31,10 @@ class Engine:
     def __init__(self, feature: Feature, device: str, threads: int) -> None:
         """With 0 `threads`, the process's own settings are left alone."""
         self.feature, self.device, self.threads = feature, device, threads
-        default = _CPU_BATCH_SECONDS if device == "cpu" else _GPU_BATCH_SECONDS
+        extractor = feature.extractor
+        default = extractor.cpu_batch_seconds if device == "cpu" else extractor.gpu_batch_seconds
         self.batch_seconds = feature.config.common.batch_seconds or default
-        self.item_by_item = device == "cpu" and feature.extractor.single_threaded
+        self.item_by_item = device == "cpu" and extractor.single_threaded
         self._loading = threading.Lock()
         self._loaded = False
 
@@ -48,30 +48,52 @@ class Engine:
                 self.feature.extractor.load(self.device, self.threads)
                 self._loaded = True
 
-    def compute(self, inputs: Sequence[Any], seconds: Sequence[float]) -> list[np.ndarray]:
-        """Return one array for each input, in order."""
+    def prepare(self, source: Any, warnings: list[str]) -> Any:
+        """Return the extractor's input for decoded audio or a transcript, or raise ItemError."""
+        extractor = self.feature.extractor
+        if isinstance(source, str):
+            self.load()
+            value = extractor.prepare_text(source, warnings)
+        else:
+            value = extractor.prepare(source)
+            sounds = [source] if isinstance(source, Audio) else source  # or the sources of a mixture
+            warnings += [warning for sound in sounds for warning in sound.warnings]
+        extractor.check(value)
+        return value
+
+    def compute(self, inputs: Sequence[Any], names: Sequence[str]) -> list[np.ndarray]:
+        """Return one array for each input, in order. The `names` are for messages."""
         self.load()
+        seconds = [self.feature.extractor.seconds(value) for value in inputs]
         arrays: dict[int, np.ndarray] = {}
         for batch in batches(seconds, self.batch_seconds):
-            computed = self._compute_batch([inputs[place] for place in batch], seconds[batch[0]])
+            computed = self._compute_batch([(inputs[place], names[place]) for place in batch])
             arrays.update(zip(batch, computed, strict=True))
         return [arrays[place] for place in range(len(inputs))]
 
-    def _compute_batch(self, inputs: list[Any], longest: float) -> list[np.ndarray]:
+    def _compute_batch(self, batch: list[tuple[Any, str]]) -> list[np.ndarray]:
+        """Compute a batch. One that fails is split: to fit in memory, or to find the item at fault."""
+        extractor, (longest, name) = self.feature.extractor, batch[0]
         try:
-            return self.feature.extractor(inputs)
-        except RuntimeError as error:
+            return extractor([value for value, _ in batch])
+        except Exception as error:
             torch = sys.modules.get("torch")
-            if torch is None or not isinstance(error, torch.OutOfMemoryError):
-                raise
+            out_of_memory = torch is not None and isinstance(error, torch.OutOfMemoryError)
+            if not out_of_memory and len(batch) == 1:
+                log.debug("the extractor failed", exc_info=True)
+                cause = f"{type(error).__name__}: {error}"
+                raise FeatshardError(
+                    f"item {name!r}: the extractor failed ({cause}); see the log."
+                ) from error
         # Past the `except`, the traceback no longer holds the failed batch's tensors.
-        torch.cuda.empty_cache()
-        if len(inputs) == 1:
-            raise FeatshardError(
-                f"one item of {longest:.0f} s does not fit in the GPU's memory. "
-                "Cut it into segments, or use a larger GPU."
-            )
-        half = len(inputs) // 2
-        self.batch_seconds = min(self.batch_seconds, half * longest)
-        log.info("the GPU ran out of memory; batches are now at most %.0f s", self.batch_seconds)
-        return self._compute_batch(inputs[:half], longest) + self._compute_batch(inputs[half:], longest)
+        half, seconds = len(batch) // 2, extractor.seconds(longest)
+        if torch and out_of_memory:
+            torch.cuda.empty_cache()
+            if not half:
+                raise FeatshardError(
+                    f"item {name!r} ({seconds:.0f} s) does not fit in the GPU's memory. "
+                    "Set `window_seconds` on the feature, cut the item, or use a larger GPU."
+                )
+            self.batch_seconds = min(self.batch_seconds, half * seconds)
+            log.info("the GPU ran out of memory; batches are now at most %.0f s", self.batch_seconds)
+        return self._compute_batch(batch[:half]) + self._compute_batch(batch[half:])

@@ -20,8 +20,6 @@ from featshard.manifest import Manifest
 from featshard.reuse import Policy
 from featshard.shards import Entry, Skip, Summary, Tar, TarWriter
 
-_BATCHES_PER_WINDOW = 4  # items are sorted by length within a window, and written in the manifest's order
-
 
 class BadItems(FeatshardError):
     """Items of a shard cannot be used, and `on_error` is `fail`."""
@@ -124,7 +122,7 @@ class _Maker:
         prepared = streams.parallel_map(
             self._prepare, zip(items, kept, strict=True), engine.threads if engine else 1
         )
-        window_seconds = _BATCHES_PER_WINDOW * (engine.batch_seconds if engine else 30)
+        window_seconds = self._feature.extractor.batches_per_window * engine.batch_seconds if engine else 0
         windows = streams.groups(prepared, lambda work: work.duration, window_seconds)
         if engine and not engine.item_by_item:
             windows = streams.ahead(self._computed(streams.ahead(windows)))
@@ -163,7 +161,7 @@ class _Maker:
 
         work.stamp = self._policy.stamp(item)  # before reading, so that a change meanwhile is seen later
         try:
-            value = self._read_input(work)
+            source = self._read_source(work)
         except ItemError as error:
             return self._refuse(work, error, audio_fault=True)
         except OSError as error:
@@ -172,22 +170,24 @@ class _Maker:
         if work.member or self._engine is None:
             return work
         try:
-            self._feature.extractor.check(value)
+            work.input = self._engine.prepare(source, work.warnings)
         except ItemError as error:
             return self._refuse(work, error)
-        work.input = value
         if self._engine.item_by_item:
             self._compute([work])
             self._encode(work)
         return work
 
-    def _read_input(self, work: _Work) -> Any:
+    def _read_source(self, work: _Work) -> audio.Audio | list[audio.Audio] | str:
         if self._feature.reads == "text":
             work.duration = audio.measure(work.item, self._policy.root)
             return work.item.text
+        if self._feature.extractor.per_source and work.item.sources:
+            work.duration = audio.measure(work.item, self._policy.root)
+            return [audio.load(part.item, self._policy.root) for part in work.item.sources]
         sound = audio.load(work.item, self._policy.root)
-        work.duration, work.warnings = sound.duration, sound.warnings
-        return self._feature.extractor.prepare(sound)
+        work.duration = sound.duration
+        return sound
 
     def _computed(self, windows: streams.Stream[list[_Work]]) -> streams.Stream[list[_Work]]:
         with closing(windows):
@@ -197,7 +197,7 @@ class _Maker:
 
     def _compute(self, works: list[_Work]) -> None:
         if works and self._engine and not self._doomed:
-            arrays = self._engine.compute([work.input for work in works], [work.duration for work in works])
+            arrays = self._engine.compute([work.input for work in works], [work.item.id for work in works])
             for work, array in zip(works, arrays, strict=True):
                 work.input, work.array = None, array
 

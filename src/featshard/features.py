@@ -8,6 +8,7 @@ import msgspec
 from featshard import audio, encodings, extractors, settings
 from featshard.config import FeatureConfig, parse_feature
 from featshard.errors import FeatshardError
+from featshard.extractors.per_source import OFFSETS, SourceFeats, SourceOffsets
 from featshard.files import digest
 from featshard.manifest import Shard
 from featshard.models import Model
@@ -30,6 +31,8 @@ class Feature:
             self.extractor = extractors.find(common.extractor)(
                 config.own, Path(model.folder) if model else None
             )
+            if common.source_feats:
+                self.extractor = (SourceOffsets if name == OFFSETS else SourceFeats)(self.extractor)
         except FeatshardError as error:
             raise FeatshardError(f"feature {name!r}: {error}") from None
         self.reads = self.extractor.reads
@@ -40,14 +43,14 @@ class Feature:
         self._check_storage()
         self.encoding = encodings.encoding_for(self._storage | {"sample_rate": self.extractor.sample_rate})
         self.suffix = self.encoding.suffix
-        # The revision stands for the model, wherever it lies and whatever it is called.
+        # Revision and fingerprint stand for the model and the files, wherever they lie.
         own = {
             key: value
             for key, value in settings.changed(config.own).items()
-            if key not in ("model", "revision", "kmeans")
+            if key not in ("model", "revision", "kmeans", "target")
         }
         self.recipe = digest(
-            common.extractor,
+            common.extractor.rpartition(":")[2],
             self.extractor.version,
             own,
             model and model.revision,
@@ -94,7 +97,7 @@ class Feature:
         hop, rate = extractor.hop, extractor.sample_rate
         return {
             "dtype": self.dtype,
-            "shape": list(extractor.shape),
+            "shape": None if extractor.shape is None else list(extractor.shape),
             **self._storage,
             "member": f"KEY.{self.suffix}",
             "frame_shift": hop / rate if hop and rate else None,
@@ -103,7 +106,7 @@ class Feature:
             "pad_value": extractor.pad_value,
             "extractor": self.config.common.extractor,
             "extractor_version": extractor.version,
-            "settings": msgspec.to_builtins(self.config.own),
+            "settings": self.config.own_values() | ({"source_feats": True} if extractor.per_source else {}),
             "model": self.model and {"name": self.model.name, "revision": self.model.revision},
             "resampler": audio.RESAMPLER if self.reads == "audio" else None,
             "recipe": self.recipe,

@@ -1,5 +1,6 @@
 """Computes a stored feature for new input, with the store's own settings and model revision."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,15 +37,16 @@ class StoredExtractor:
         self._engine = Engine(self._feature, device, threads=0)
 
     def __call__(self, waveform: Any, sample_rate: int | None = None) -> np.ndarray:
-        feature, extractor = self._feature, self._feature.extractor
-        value = waveform
-        if feature.reads != "text":
-            value = extractor.prepare(_as_audio(waveform, sample_rate))
-        elif not isinstance(waveform, str):
+        feature, engine = self._feature, self._engine
+        if feature.reads == "text" and not isinstance(waveform, str):
             raise TypeError(f"{feature.name!r} is computed from text; pass a string")
-        self._engine.load()
-        extractor.check(value)
-        array = encodings.cast(self._engine.compute([value], [1.0])[0], feature.dtype)
+        remarks: list[str] = []
+        value = engine.prepare(
+            waveform if feature.reads == "text" else _as_audio(waveform, sample_rate), remarks
+        )
+        for remark in remarks:
+            warnings.warn(f"{feature.name}: {remark}", stacklevel=2)
+        array = encodings.cast(engine.compute([value], ["input"])[0], feature.dtype)
         # Through the encoding too: a model trained on the store has seen its rounding.
         return feature.encoding.parse(b"".join(feature.encoding.encode(array)), array.dtype)
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from featshard import metadata, shards, staging
+from featshard import metadata, shards, staging, validate
 from featshard.errors import FeatshardError, ShardError
 from featshard.features import Feature
 from featshard.files import atomic, digest, file_digest, write_json
@@ -102,6 +102,7 @@ def _add_items(
     header = Header({}, [], [], {feature.name: [] for feature in features})
     described = {feature.name: feature.describe() | {"bytes": 0} for feature in features}
     seconds = 0.0
+    shapes: dict[str, validate.Shape] = {}
     for shard in manifest.shards():
         tars = {name: Tar(shards.locate(folders[name], shard.number)) for name in described}
         for name, tar in tars.items():
@@ -110,6 +111,15 @@ def _add_items(
         tables = [tar.table().entries for tar in tars.values()]
         if not tables[0]:
             continue
+        for feature, entries in zip(features, tables, strict=True):
+            if feature.extractor.shape is None:
+                shapes[feature.name] = shape = validate.shape_of(feature, entries, shapes.get(feature.name))
+                described[feature.name]["shape"] = list(shape)
+                if not validate.fits(entries[0].shape, shape):
+                    raise FeatshardError(
+                        f"item {entries[0].id!r} of {feature.name!r} has the shape {entries[0].shape}, and "
+                        f"earlier ones {shape}. Only the first axis may vary; correct the extractor."
+                    )
         items = {item.id: item for item in manifest.items(shard.number)}
         writer.add_shard(
             (metadata.encode(items[entries[0].id], entries[0].duration, columns), entries)

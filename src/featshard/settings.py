@@ -32,9 +32,8 @@ def parse(kind: type[S], values: object, where: str, other_keys: Iterable[str] =
             raise FeatshardError(f"unknown key `{prefix}{key}`. {suggest(str(key), [*fields, *other_keys])}")
         choices = _choices(fields[key].type)
         if choices and value not in choices:
-            raise FeatshardError(
-                f"`{prefix}{key}` is {value!r}. {suggest(str(value), (str(c) for c in choices if c is not None))}"
-            )
+            names = [str(choice) for choice in choices if choice is not None]
+            raise FeatshardError(f"`{prefix}{key}` is {value!r}. {suggest(str(value), names)}")
     for name, field in fields.items():
         if field.required and name not in given:
             raise FeatshardError(f"`{prefix}{name}` is missing; add it")

@@ -13,6 +13,23 @@ from featshard.files import checksum
 from featshard.items import Item, input_key
 from featshard.shards import Entry, Table, Tar
 
+_EDGE_SECONDS = 0.25  # that an extractor may drop at the ends
+Shape = tuple[int | None, ...]
+
+
+def shape_of(feature: Feature, entries: Sequence[Entry], known: Shape | None = None) -> Shape:
+    """Return the feature's shape. A user's extractor shows it only in its arrays, and in those `known`."""
+    if feature.extractor.shape is not None:
+        return feature.extractor.shape
+    shapes: list[Shape] = ([] if known is None else [known]) + [entry.shape for entry in entries]
+    first = shapes[0] if shapes else ()
+    varies = feature.extractor.hop or any(shape[:1] != first[:1] for shape in shapes)
+    return (None, *first[1:]) if varies else first
+
+
+def fits(found: tuple[int, ...], shape: Shape) -> bool:
+    return len(found) == len(shape) and all(size in (None, n) for size, n in zip(shape, found, strict=True))
+
 
 def read_members(tar: Tar, table: Table, problems: Problems) -> Iterator[tuple[Entry, memoryview]]:
     """Check every byte of a tar against its checksums, and yield each sound item's array member."""
@@ -38,31 +55,34 @@ def check_tar(tar: Tar, feature: Feature, items: Sequence[Item], columns: metada
     expected = [item for item in items if item.id not in skipped]
     if [entry.id for entry in table.entries] != [item.id for item in expected]:
         raise ShardError(f"{tar.path}: its ids, or their order, differ from the manifest's")
+    shape = shape_of(feature, table.entries)
     for entry, member in read_members(tar, table, problems):
-        if problem := _array_problem(entry, member, feature):
+        if problem := _array_problem(entry, member, feature, shape):
             problems.add(f"item {entry.id!r}: {problem}")
     if not problems.count:
         _check_members(tar, table, feature, expected, columns, problems)
     problems.check(str(tar.path), kind=ShardError)
 
 
-def _array_problem(entry: Entry, member: memoryview, feature: Feature) -> str | None:
+def _array_problem(entry: Entry, member: memoryview, feature: Feature, shape: Shape) -> str | None:
     try:
         array = feature.encoding.parse(bytes(member), np.dtype(feature.dtype))
     except (ValueError, RuntimeError) as error:
         return f"its array does not decode ({error})"
-    shape = feature.extractor.shape
     if array.dtype != feature.dtype:
         return f"its dtype is {array.dtype}, not {feature.dtype}"
-    fits = len(shape) == array.ndim and all(
-        size in (None, found) for size, found in zip(shape, array.shape, strict=True)
-    )
-    if not fits or array.shape != entry.shape:
+    if array.shape != entry.shape or not fits(array.shape, shape):
         return f"its shape is {array.shape}, not {shape}"
     if not 0 < entry.duration < math.inf:
         return f"its duration is {entry.duration}"
-    if (frames := feature.num_frames(entry.duration)) is not None and len(array) != frames:
-        return f"it has {len(array)} frames, where {entry.duration:.3f} s should give {frames}"
+    if (frames := feature.num_frames(entry.duration)) is not None and array.shape[:1] != (frames,):
+        return f"its shape is {array.shape}, where {entry.duration:.3f} s should give {frames} frames"
+    if frames is None and feature.extractor.hop:  # a user's extractor that states only its frame shift
+        rough = feature.extractor.expected_frames("", entry.duration)
+        if not array.ndim or abs(len(array) - rough) > 3 + feature.extractor.expected_frames(
+            "", _EDGE_SECONDS
+        ):
+            return f"its shape is {array.shape}, where `frame_shift` should give about {rough:.0f} frames"
     return None if encodings.all_finite(array) else "it holds NaN or infinite values"
 
 

@@ -35,6 +35,6 @@ rule repack:
     log:
         f"{SOURCE}/repack/{{feature}}/{{job}}.log",
     conda:
-        "../../envs/base.yaml"
+        session.job_environment
     script:
         "../scripts/extract.py"

@@ -24,18 +24,22 @@ class ModelSettings(settings.Settings, frozen=True, kw_only=True):
 class Extractor:
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
     version: ClassVar[int] = 1  # raise it when the values change, so that stores are redone
-    reads: ClassVar[Reads] = "audio"
-    prefers_gpu: ClassVar[bool] = False  # what `device: auto` means
-    single_threaded: ClassVar[bool] = False  # on CPU, threads then take an item each, with no batches
+    reads: Reads = "audio"
+    prefers_gpu: bool = False  # what `device: auto` means
+    single_threaded: bool = False  # on CPU, threads then take an item each, with no batches
 
     has_gpu_path: ClassVar[bool] = True
+    per_source: ClassVar[bool] = False  # takes the sources of a mixture, in place of the mix
+    cpu_batch_seconds = 30.0  # larger batches leave the cache
+    gpu_batch_seconds = 240.0
+    batches_per_window = 4  # items are sorted by length within a window, and written in their own order
 
     dtypes: tuple[str, ...] = ("float32", "float16")  # those that make sense; the first is the default
     encoding: str | None = None  # where the extractor leaves no choice
     fingerprint: str | None = None  # of files, other than the model's, that decide the values
     sample_rate: int | None = None
-    hop: int | None = None  # samples per frame; None where the first axis is not time
-    shape: tuple[int | None, ...] = ()  # None stands for the axis whose length varies
+    hop: float | None = None  # samples per frame; None where the first axis is not time
+    shape: tuple[int | None, ...] | None = ()  # None inside: the axis that varies. None: not known yet.
     pad_value: float = 0.0
     min_samples: int = 1
     warnings: Sequence[str] = ()  # about the settings; shown with the plan
@@ -53,6 +57,18 @@ class Extractor:
     def prepare(self, sound: Audio) -> np.ndarray:
         """Return the input for an item's audio. This runs in the decoding threads."""
         return sound.at(self.sample_rate or sound.rate)
+
+    def prepare_text(self, text: str, warnings: list[str]) -> Any:
+        """Return the input for an item's transcript. This runs after `load`."""
+        return text
+
+    def seconds(self, wave: Any) -> float:
+        """Return what an input counts in a batch's budget."""
+        return len(wave) / (self.sample_rate or 15)  # characters of text per second
+
+    def expected_frames(self, text: str, duration: float) -> float:
+        """Guess the first axis's length, for the plan's sizes."""
+        return duration * self.sample_rate / self.hop if self.sample_rate and self.hop else 1
 
     def check(self, wave: Any) -> None:
         """Raise ItemError for an input that cannot be computed, before it joins a batch."""

@@ -1,65 +1,17 @@
-"""Kaldi's spectral features, with Lhotse's defaults. On CPU they need only NumPy."""
+"""Kaldi's filterbanks, MFCCs and spectrograms, with Lhotse's defaults."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
-from numpy.lib.stride_tricks import sliding_window_view
 
-from featshard.extractors.base import Extractor
-from featshard.files import checksum
-from featshard.settings import Settings
+from featshard.extractors.spectral import Array, FrameSettings, Spectral
 
 _EPSILON = float(np.finfo(np.float32).eps)
 _LOG_SILENCE = math.log(1e-10)
-_CPU_BLOCK = 1 << 17  # samples of frames at a time: the block and its spectrum stay in the cache
-_GPU_BLOCK = 1 << 26
 _BINS_PER_BAND = 16
-
-Seconds = Annotated[float, Meta(gt=0)]
-Samples = Annotated[int, Meta(ge=1, le=1 << 16)]
-Array = Any  # of NumPy or of torch
-
-
-class FrameSettings(Settings, frozen=True, kw_only=True):
-    sample_rate: Annotated[int, Meta(ge=1000, le=768_000)] = 16_000
-    frame_length: Seconds = 0.025
-    frame_shift: Seconds = 0.01
-    win_length: Samples | None = None  # in samples, in place of the two above
-    hop_length: Samples | None = None
-    window_type: Literal["povey", "hanning", "hamming", "blackman", "rectangular"] = "povey"
-    snip_edges: bool = False
-    round_to_power_of_two: bool = True
-    remove_dc_offset: bool = True
-    preemphasis_coefficient: Annotated[float, Meta(ge=0, le=1)] = 0.97
-    dither: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
-    scale: Annotated[float, Meta(gt=0, le=2**31)] = 1.0
-    use_power: bool = True
-    use_energy: bool = False
-    raw_energy: bool = True
-    energy_floor: Annotated[float, Meta(ge=0, le=1e30)] = 1e-10
-
-    def __post_init__(self) -> None:
-        if max(self.frame_length, self.frame_shift) > 1:
-            raise ValueError("`frame_length` and `frame_shift` are in seconds, such as 0.025 and 0.01")
-        if not 1 <= self.hop <= self.window or self.window < 2:
-            raise ValueError(f"frames of {self.window} samples cannot be shifted by {self.hop}")
-
-    # Kaldi rounds down. The small term keeps 256 / 22050 seconds from becoming 255 samples.
-    @property
-    def window(self) -> int:
-        return self.win_length or int(self.frame_length * self.sample_rate + 1e-3)
-
-    @property
-    def hop(self) -> int:
-        return self.hop_length or int(self.frame_shift * self.sample_rate + 1e-3)
-
-    @property
-    def fft_size(self) -> int:
-        return 1 << (self.window - 1).bit_length() if self.round_to_power_of_two else self.window
 
 
 class FbankSettings(FrameSettings, frozen=True, kw_only=True):
@@ -80,11 +32,20 @@ class FbankSettings(FrameSettings, frozen=True, kw_only=True):
         return self.high_freq if self.high_freq > 0 else self.sample_rate / 2 + self.high_freq
 
 
-def window_function(name: str, size: int) -> np.ndarray:
-    windows: dict[str, Any] = {"hanning": np.hanning, "hamming": np.hamming, "blackman": np.blackman}
-    if name == "povey":
-        return np.hanning(size).clip(0) ** 0.85
-    return np.ones(size) if name == "rectangular" else windows[name](size)
+class MfccSettings(FbankSettings, frozen=True, kw_only=True):
+    bins: Annotated[int, Meta(ge=4, le=1024)] = 23
+    ceps: Annotated[int, Meta(ge=1)] = 13
+    cepstral_lifter: Annotated[float, Meta(ge=0, le=1e6)] = 22.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ceps > self.bins:
+            raise ValueError(f"{self.bins} `bins` give at most as many `ceps`")
+
+
+class SpectrogramSettings(FrameSettings, frozen=True, kw_only=True):
+    log: bool = False
+    floor: Annotated[float, Meta(ge=0, le=1e30)] = 0.0  # Kaldi's is 1.19e-7
 
 
 def mel_filters(settings: FbankSettings) -> np.ndarray:
@@ -98,133 +59,61 @@ def mel_filters(settings: FbankSettings) -> np.ndarray:
     return np.maximum(0, 1 - np.abs(centres - edges[1:-1]) / (edges[1] - edges[0]))
 
 
-class _Spectral(Extractor):
-    """Frames and their spectra. The same steps run in NumPy on CPU and in torch on a GPU."""
-
-    single_threaded = True
-
-    def __init__(self, settings: FrameSettings, model: Path | None) -> None:
-        self._settings = settings
-        self.sample_rate, self.min_samples = settings.sample_rate, settings.window
-        self.hop = self._hop = settings.hop
-
-    def load(self, device: str, threads: int) -> None:
-        if device == "cpu":
-            self._use(np, "cpu")
-        else:
-            self.use_torch(device)
-
-    def use_torch(self, device: str) -> None:
-        from featshard.extractors import runtime
-
-        self._use(runtime.configured_torch(), device)
-
-    def _use(self, library: Any, device: str) -> None:
-        self._xp, self._device = library, device
-        settings = self._settings
-        # NumPy's FFT stays in float32 only where it scales its result, so the window undoes that scale.
-        window = window_function(settings.window_type, settings.window) * settings.fft_size
-        self._window = self._array(window)
-
-    def _array(self, values: np.ndarray) -> Array:
-        return self._xp.asarray(np.ascontiguousarray(values, np.float32), device=self._device)
-
-    def num_frames(self, num_samples: int) -> int:
-        if self._settings.snip_edges:
-            return max(0, 1 + (num_samples - self._settings.window) // self._hop)
-        return (num_samples + self._hop // 2) // self._hop
-
-    def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if self._xp is np:  # alone, so that the bytes do not depend on where a block starts
-            return [self._compute(self._padded(wave)) for wave in waves]
-        # Whole hops apart, the items share one grid of frames. The frames between them are dropped.
-        padded = [np.pad(wave, (0, -len(wave) % self._hop)) for wave in map(self._padded, waves)]
-        starts = np.cumsum([0] + [len(wave) // self._hop for wave in padded[:-1]])
-        rows = self._compute(self._array(np.concatenate(padded))).cpu().numpy()
-        return [rows[start:][: self.num_frames(len(wave))] for start, wave in zip(starts, waves, strict=True)]
-
-    def _padded(self, wave: np.ndarray) -> np.ndarray:
-        """Return exactly the samples that the item's frames cover."""
-        settings = self._settings
-        if settings.scale != 1:
-            wave = wave * np.float32(settings.scale)
-        if settings.dither:  # seeded by the audio, so that a rerun gives the same values
-            noise = np.random.default_rng(checksum(wave.tobytes())).standard_normal(len(wave), np.float32)
-            wave = wave + np.float32(settings.dither) * noise
-        size = (self.num_frames(len(wave)) - 1) * self._hop + settings.window
-        if settings.snip_edges:
-            return wave[:size]
-        left = (settings.window - self._hop) // 2
-        return np.concatenate([wave[:left][::-1], wave, wave[: -settings.window - 1 : -1]])[:size]
-
-    def _frames(self, signal: Array) -> Array:
-        if self._xp is np:
-            return sliding_window_view(signal, self._settings.window)[:: self._hop]
-        return signal.unfold(0, self._settings.window, self._hop)
-
-    def _compute(self, signal: Array) -> Array:
-        xp, settings, size = self._xp, self._settings, self._settings.window
-        preemphasis = settings.preemphasis_coefficient
-        # Pre-emphasis is linear: apply it once to the signal, not to each of the overlapping frames.
-        emphasised = signal * 1
-        emphasised[1:] -= preemphasis * signal[:-1]
-        raw_frames, frames = self._frames(signal), self._frames(emphasised)
-        step = max(1, (_CPU_BLOCK if xp is np else _GPU_BLOCK) // settings.fft_size)
-        like = {"dtype": xp.float32, "device": self._device}
-        result = xp.empty((len(frames), self.shape[1]), **like)
-        buffer = xp.zeros((min(step, len(frames)), settings.fft_size), **like)
-
-        for first in range(0, len(frames), step):
-            rows = slice(first, first + step)
-            raw = raw_frames[rows]
-            block = buffer[: len(raw)]
-            mean = xp.einsum("fs->f", raw)[:, None] * (1 / size if settings.remove_dc_offset else 0)
-            windowed = frames[rows] - (1 - preemphasis) * mean
-            windowed[:, :1] = (1 - preemphasis) * (raw[:, :1] - mean)
-            xp.multiply(windowed, self._window, out=block[:, :size])
-            parts = xp.fft.rfft(block, norm="forward").view(xp.float32)  # real and imaginary, in turn
-            parts *= parts
-            self._from_spectrum(parts, result[rows])
-            if settings.use_energy:
-                samples = raw - mean if settings.raw_energy else block / settings.fft_size
-                result[rows, 0] = xp.log(((samples * samples).sum(1) + 1e-15).clip(min=settings.energy_floor))
-        return result
-
-    def _spectrum(self, squares: Array) -> Array:
-        power = squares[:, 0::2] + squares[:, 1::2]
-        return power if self._settings.use_power else self._xp.sqrt(power)
-
-    def _from_spectrum(self, squares: Array, out: Array) -> None:
-        """Fill `out` from the squared parts of the spectrum. With `use_energy`, column 0 is set later."""
-        raise NotImplementedError
-
-
-class Fbank(_Spectral):
+class Fbank(Spectral):
     Settings = FbankSettings
     pad_value = _LOG_SILENCE
 
     def __init__(self, settings: FbankSettings, model: Path | None) -> None:
         super().__init__(settings, model)
-        self._filters = mel_filters(settings)
+        filters = mel_filters(settings)
         self.shape = (None, settings.bins + settings.use_energy)
-        if empty := int((~self._filters.any(axis=0)).sum()):
+        if empty := int((~filters.any(axis=0)).sum()):
             self.warnings = [f"{empty} of its mel filters cover no frequency; lower `bins`"]
 
-    def _use(self, library: Any, device: str) -> None:
-        super()._use(library, device)
         # Doubled rows also sum the real and imaginary parts. Bands leave out most of the zeros.
-        filters = self._filters.repeat(2 if self._settings.use_power else 1, axis=0)
-        self._bands = []
-        for first in range(0, filters.shape[1], _BINS_PER_BAND):
-            bins = slice(first, first + _BINS_PER_BAND)
-            used = np.flatnonzero(filters[:, bins].any(axis=1))
-            span = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
-            self._bands.append((span, self._array(filters[span, bins])))
+        filters, self._bands = filters.repeat(2 if settings.use_power else 1, axis=0), {}
+        for first in range(0, settings.bins, _BINS_PER_BAND):
+            band = filters[:, first : first + _BINS_PER_BAND]
+            used = np.flatnonzero(band.any(axis=1))
+            self._bands[f"band{first}"] = span = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
+            self._tables[f"band{first}"] = band[span]
 
     def _log_mel(self, squares: Array) -> Array:
         spectrum = squares if self._settings.use_power else self._spectrum(squares)
-        mel = self._xp.concatenate([spectrum[:, span] @ filters for span, filters in self._bands], axis=1)
+        bands = [spectrum[:, span] @ self._on_device[name] for name, span in self._bands.items()]
+        mel = self._xp.concatenate(bands, axis=1)
         return self._xp.log(mel.clip(min=_EPSILON))
 
     def _from_spectrum(self, squares: Array, out: Array) -> None:
         out[:, int(self._settings.use_energy) :] = self._log_mel(squares)
+
+
+class Mfcc(Fbank):
+    Settings = MfccSettings
+    pad_value = 0.0
+
+    def __init__(self, settings: MfccSettings, model: Path | None) -> None:
+        super().__init__(settings, model)
+        self.shape = (None, settings.ceps)
+        orders, lifter = np.arange(settings.ceps), settings.cepstral_lifter
+        cosines = np.cos(np.pi / settings.bins * np.outer(np.arange(settings.bins) + 0.5, orders))
+        self._tables["dct"] = cosines * np.sqrt(np.where(orders, 2, 1) / settings.bins)
+        if lifter:
+            self._tables["dct"] *= 1 + lifter / 2 * np.sin(np.pi * orders / lifter)
+
+    def _from_spectrum(self, squares: Array, out: Array) -> None:
+        out[:] = self._log_mel(squares) @ self._on_device["dct"]
+
+
+class Spectrogram(Spectral):
+    Settings = SpectrogramSettings
+
+    def __init__(self, settings: SpectrogramSettings, model: Path | None) -> None:
+        super().__init__(settings, model)
+        self.shape = (None, settings.fft_size // 2 + 1)
+        self._log, self._floor = settings.log, settings.floor
+        self.pad_value = _LOG_SILENCE if settings.log else 0.0
+
+    def _from_spectrum(self, squares: Array, out: Array) -> None:
+        spectrum = self._spectrum(squares).clip(min=self._floor)
+        out[:] = self._xp.log(spectrum + 1e-15) if self._log else spectrum

@@ -14,6 +14,9 @@ except ImportError as error:
     ) from None
 
 
+UNBATCHED = "the batching code does not fit this model, so items run one by one"
+
+
 def configured_torch(threads: int | None = None) -> Any:
     if threads:
         torch.set_num_threads(threads)
@@ -34,7 +37,7 @@ def import_transformers() -> Any:
     return transformers
 
 
-def load_model(folder: Path, device: str, unused: tuple[str, ...] = ()) -> Any:
+def load_model(folder: Path, unused: tuple[str, ...] = ()) -> Any:
     """Load a model in float32. Only weights whose names hold a part of `unused` may be absent."""
     try:
         model, report = import_transformers().AutoModel.from_pretrained(
@@ -53,4 +56,36 @@ def load_model(folder: Path, device: str, unused: tuple[str, ...] = ()) -> Any:
     # transformers would fill these with random values.
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unused)):
         raise FeatshardError(f"the model in {folder} lacks {len(missing)} weights, such as {missing[0]}.")
-    return model.eval().requires_grad_(False).to(device)
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
+    except Exception as error:
+        raise FeatshardError(f"the tokenizer in {folder} does not load ({error!s:.200}).") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
+        raise FeatshardError(f"{folder} has no vocabulary. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def place(model: Any, device: str, precision: str) -> Any:
+    return model.to(device, getattr(torch, precision))
+
+
+def fold_weight_norm(model: Any) -> None:
+    """Compute normalised weights once, not on every call."""
+    for module in list(model.modules()):
+        if torch.nn.utils.parametrize.is_parametrized(module, "weight"):
+            torch.nn.utils.parametrize.remove_parametrizations(module, "weight")
+
+
+def agrees(fast: Any, stock: Any) -> bool:
+    """Say whether a fast path gave the stock model's values on a probe."""
+    return fast.shape == stock.shape and bool((fast - stock).norm() <= 1e-3 * stock.norm())
+
+
+def to_numpy(tensor: Any) -> Any:
+    return (tensor.float() if tensor.is_floating_point() else tensor).contiguous().cpu().numpy()

@@ -1,22 +1,35 @@
-"""Hidden states of self-supervised speech models."""
+"""Hidden states of speech encoders, or their nearest centroids."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
 from featshard.errors import FeatshardError
-from featshard.extractors.base import Extractor, ModelSettings
+from featshard.extractors import layers, speech_models
+from featshard.extractors.base import TOKEN_DTYPES, Extractor
 from featshard.extractors.checkpoint import Checkpoint
+from featshard.extractors.layers import Layers
+from featshard.extractors.windows import Windows, WindowSettings
+from featshard.files import checksum
 
-MODEL_TYPES = ("wav2vec2", "hubert", "wavlm")
 
-
-class SslSettings(ModelSettings, frozen=True, kw_only=True):
-    layers: int | list[int] | Literal["all"] | None = None
+class SslSettings(WindowSettings, frozen=True, kw_only=True):
+    layers: Layers = None
     normalize: bool | None = None  # None: as the checkpoint says
+    align: bool = False
+    kmeans: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_layer = isinstance(self.layers, int) or (isinstance(self.layers, list) and len(self.layers) == 1)
+        if self.kmeans and not one_layer:
+            raise ValueError(
+                "`kmeans` needs the one layer that its centroids were fitted on, as in `layers: [6]`"
+            )
 
 
 class Ssl(Extractor):
@@ -25,57 +38,78 @@ class Ssl(Extractor):
 
     def __init__(self, settings: SslSettings, model: Path | None) -> None:
         self._settings = settings
-        self._checkpoint = checkpoint = Checkpoint(model)
-        if checkpoint.model_type not in MODEL_TYPES:
-            raise FeatshardError(
-                f"{settings.model} is of type {checkpoint.model_type}; `ssl` takes {', '.join(MODEL_TYPES)}."
-            )
-        if checkpoint.config.get("add_adapter"):
-            raise FeatshardError(f"{settings.model} ends in an adapter, which `ssl` does not support.")
-        self._layers = _choose_layers(settings.layers, checkpoint["num_hidden_layers"])
-        self.sample_rate = checkpoint.preprocessor.get("sampling_rate", 16_000)
-        self.hop = self._hop = math.prod(checkpoint["conv_stride"])
-        for kernel, stride in reversed(
-            list(zip(checkpoint["conv_kernel"], checkpoint["conv_stride"], strict=True))
-        ):
-            self.min_samples = (self.min_samples - 1) * stride + kernel
-        several = (len(self._layers),) if len(self._layers) > 1 else ()
-        self.shape = (None, *several, checkpoint["hidden_size"])
-        self._normalize = settings.normalize
-        if self._normalize is None:
-            self._normalize = bool(checkpoint.preprocessor) and checkpoint.preprocessor.get(
-                "do_normalize", True
-            )
-            if not checkpoint.preprocessor:
-                self.warnings = [
-                    "the model has no preprocessor_config.json, so input is not normalised; set `normalize`"
-                ]
+        self.model = family = speech_models.family_of(Checkpoint(model), settings.model, settings.normalize)
+        self._layers = layers.choose(settings.layers, family.depth)
+        self.sample_rate, self.hop, self.warnings = family.rate, family.hop, family.warnings
+        self.min_samples = family.hop // 2 if settings.align else family.field
+        self.shape = (None, *layers.frame_shape(self._layers, family.width))
+        self._windows = Windows(
+            settings, family.rate, family.hop, family.field, family.max_seconds, family.num_frames
+        )
+        self._centroids: Any = None
+        if settings.kmeans:
+            self._centroids, self.fingerprint = _read_centroids(Path(settings.kmeans), family.width)
+            self.shape, self.dtypes = (None, 1), TOKEN_DTYPES
 
     def load(self, device: str, threads: int) -> None:
-        from featshard.extractors import runtime, wav2vec2
+        from featshard.extractors import runtime
 
-        runtime.configured_torch(threads)
-        model = runtime.load_model(self._checkpoint.folder, device, unused=("masked_spec_embed",))
-        self.encoder = wav2vec2.encoder_for(model, self._layers, self._settings.precision, self.min_samples)
+        torch = runtime.configured_torch(threads)
+        self.model.load(device, self._layers, self._settings.precision)
+        if self._centroids is not None:
+            self._centroids = torch.as_tensor(self._centroids, device=device)
 
     def num_frames(self, num_samples: int) -> int:
-        return max(0, (num_samples - self.min_samples) // self._hop + 1)
+        if self._settings.align:
+            return (num_samples + self.model.hop // 2) // self.model.hop
+        return self.model.num_frames(num_samples)
+
+    def check(self, wave: np.ndarray) -> None:
+        super().check(wave)
+        if math.isfinite(self.model.max_seconds):
+            self._windows.check(wave)
 
     def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if self._normalize:
-            waves = [(wave - wave.mean()) / np.sqrt(wave.var() + 1e-7) for wave in waves]
-        states = self.encoder(waves).float().cpu().numpy()  # (all frames, layers, dim)
-        ends = np.cumsum([self.num_frames(len(wave)) for wave in waves])
-        return np.split(states if len(self._layers) > 1 else states[:, 0], ends[:-1])
+        inputs = [self._aligned(wave) for wave in waves] if self._settings.align else waves
+        arrays = self._windows.apply(self._compute, inputs)
+        return [array[: self.num_frames(len(wave))] for array, wave in zip(arrays, waves, strict=True)]
+
+    def _aligned(self, wave: np.ndarray) -> np.ndarray:
+        """Mirror both ends, as `snip_edges: false` does, so that frame n is centred on hop n."""
+        hop, field = self.model.hop, self.model.field
+        if self.model.pads_itself:
+            return wave
+        size = (self.num_frames(len(wave)) - 1) * hop + field
+        return np.pad(wave, ((field - hop) // 2, field), "symmetric")[:size]
+
+    def _compute(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        from featshard.extractors import runtime
+
+        states = self.model.encode(waves)  # (all frames, layers, width)
+        if self._centroids is not None:
+            distances = self._centroids.square().sum(1) - 2 * states.float() @ self._centroids.T
+            states = distances.argmin(2).int()
+        elif len(self._layers) == 1:
+            states = states[:, 0]
+        ends = np.cumsum([self.model.num_frames(len(wave)) for wave in waves])
+        return np.split(runtime.to_numpy(states), ends[:-1])
 
 
-def _choose_layers(layers: int | list[int] | str | None, depth: int) -> list[int]:
-    """Return places in transformers' `hidden_states`. The last one is also `last_hidden_state`."""
-    if layers is None:
-        return [depth]
-    if isinstance(layers, str):
-        return list(range(depth + 1))
-    chosen = [layers] if isinstance(layers, int) else layers
-    if not chosen or not all(-depth - 1 <= layer <= depth for layer in chosen):
-        raise FeatshardError(f"`layers` is {layers}, but the model has layers 0 to {depth}.")
-    return [layer % (depth + 1) for layer in chosen]
+def _read_centroids(path: Path, width: int) -> tuple[np.ndarray, str]:
+    try:
+        data = path.read_bytes()
+        centroids = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except FileNotFoundError:
+        raise FeatshardError(f"the centroids {path} do not exist. Correct `kmeans`.") from None
+    except ValueError:
+        raise FeatshardError(
+            f"{path} is not a .npy array, and pickles are never loaded. "
+            "Save the centroids with `numpy.save(FILE, kmeans.cluster_centers_)`."
+        ) from None
+    if centroids.shape[1:] != (width,) or not len(centroids) or centroids.dtype.kind != "f":
+        raise FeatshardError(
+            f"{path} holds {centroids.dtype} {centroids.shape}; it must be floats (units, {width})."
+        )
+    if not np.isfinite(centroids).all():
+        raise FeatshardError(f"{path} holds NaN or infinite values. Fit the centroids again.")
+    return centroids.astype(np.float32), f"{checksum(data):016x}"

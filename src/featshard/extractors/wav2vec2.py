@@ -9,47 +9,40 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils import parametrize
+
+from featshard.extractors import runtime
+from featshard.extractors.layers import run_until
 
 _CPU_BLOCK = 64  # frames that go through the convolutions at a time, so that they stay in the cache
 _GPU_BLOCK = 1500
-_PROBE_TOLERANCE = 1e-3
+_QUERY_BLOCK = 1024  # WavLM's position bias is formed for this many frames at a time
 Encoder = Callable[[Sequence[np.ndarray]], Tensor]  # waveforms in; (all frames, layers, dim) out
 
 
 def encoder_for(model: Any, layers: list[int], precision: str, receptive_field: int) -> Encoder:
     """Return the batching encoder if it reproduces this model on a probe, and else the stock one."""
-    _fold_weight_norm(model)
+    runtime.fold_weight_norm(model)
     stock = StockEncoder(model, layers)
     noise = np.random.default_rng(0).standard_normal(12 * receptive_field).astype(np.float32)
     probe = [noise, noise[: 7 * receptive_field] + 0.5]
     encoder: Encoder = stock
     try:
         packed = PackedEncoder(model, layers, receptive_field)
-        expected = stock(probe)
-        if (packed(probe) - expected).norm() <= _PROBE_TOLERANCE * expected.norm():
+        if runtime.agrees(packed(probe), stock(probe)):
             encoder = packed
     except (AttributeError, TypeError):  # transformers has rearranged the modules
         pass
     if encoder is stock:
-        logging.getLogger("featshard").warning(
-            "the batching code does not fit this model; items run one by one"
-        )
+        logging.getLogger("featshard").warning(runtime.UNBATCHED)
     model.to(getattr(torch, precision))
     return encoder
-
-
-def _fold_weight_norm(model: Any) -> None:
-    """Compute normalised weights once, not on every call."""
-    for module in list(model.modules()):
-        if parametrize.is_parametrized(module, "weight"):
-            parametrize.remove_parametrizations(module, "weight")
 
 
 class StockEncoder:
@@ -62,8 +55,8 @@ class StockEncoder:
 
     def _alone(self, wave: np.ndarray) -> Tensor:
         samples = torch.tensor(wave[None], device=self._model.device, dtype=self._model.dtype)
-        states = self._model(samples, output_hidden_states=True).hidden_states
-        return torch.stack([states[layer][0] for layer in self._layers], dim=1)
+        states = run_until(partial(self._model, samples), self._model.encoder.layers, self._layers)
+        return torch.stack(states, dim=2)[0]
 
 
 class _Apart:
@@ -184,9 +177,7 @@ class PackedEncoder:
         hidden = hidden + layout.apply(self._positions, hidden)
         if not norm_first:
             hidden = encoder.layer_norm(hidden)
-        first_attention = encoder.layers[0].attention
-        is_wavlm = hasattr(first_attention, "rel_attn_embed")
-        bias = first_attention.compute_bias(max(frames), max(frames)).contiguous() if is_wavlm else None
+        bias = _bias_by_distance(encoder.layers[0].attention, max(frames))
 
         kept = {0: hidden}
         for number, layer in enumerate(itertools.islice(encoder.layers, max(self._layers)), 1):
@@ -195,13 +186,13 @@ class PackedEncoder:
                 hidden = hidden + layer.feed_forward(layer.final_layer_norm(hidden))
                 if adapter := getattr(layer, "adapter_layer", None):
                     hidden = hidden + adapter(hidden)
-                if number == len(encoder.layers):  # only the true last layer is normalised
-                    hidden = encoder.layer_norm(hidden)
             else:
                 hidden = layer.layer_norm(hidden + self._attend(layer.attention, hidden, layout, bias))
                 hidden = layer.final_layer_norm(hidden + layer.feed_forward(hidden))
             if number in self._layers:
                 kept[number] = hidden
+        if max(self._layers) > len(encoder.layers):
+            kept[max(self._layers)] = encoder.layer_norm(hidden) if norm_first else hidden
         return torch.stack([kept[number] for number in self._layers], dim=1)
 
     def _positions(self, mask: Tensor | None, hidden: Tensor) -> Tensor:
@@ -215,10 +206,20 @@ class PackedEncoder:
         def attend(mask: Tensor | None, *inputs: Tensor) -> Tensor:
             query, key, value, *gate = (tensor.transpose(1, 2) for tensor in inputs)
             scores = None if mask is None else mask[:, None, None]
-            if bias is not None:
-                gated = gate[0] * bias[:, : key.shape[2], : key.shape[2]]
-                scores = gated if scores is None else gated.masked_fill_(~scores, -math.inf)
-            return functional.scaled_dot_product_attention(query, key, value, scores).transpose(1, 2)
+            if bias is None:
+                return functional.scaled_dot_product_attention(query, key, value, scores).transpose(1, 2)
+            length, centre, blocks = key.shape[2], bias.shape[1] // 2, []
+            # Row r of this view belongs to query `length - 1 - r`.
+            rows = bias[:, centre - length + 1 : centre + length].unfold(1, length, 1)
+            for first in range(0, length, _QUERY_BLOCK):
+                last = min(length, first + _QUERY_BLOCK)
+                gated = gate[0][:, :, first:last] * rows[:, length - last : length - first].flip(1)
+                if scores is not None:
+                    gated.masked_fill_(~scores, -math.inf)
+                blocks.append(
+                    functional.scaled_dot_product_attention(query[:, :, first:last], key, value, gated)
+                )
+            return torch.cat(blocks, dim=2).transpose(1, 2)
 
         inputs = [
             by_head(linear(hidden)) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
@@ -227,3 +228,14 @@ class PackedEncoder:
             gates = attention.gru_rel_pos_linear(by_head(hidden)).unflatten(2, (2, -1)).sum(3).sigmoid()
             inputs.append(gates[..., :1] * (gates[..., 1:] * attention.gru_rel_pos_const[0, :, 0] - 1) + 2)
         return attention.out_proj(layout.apply(attend, *inputs).flatten(1))
+
+
+def _bias_by_distance(attention: Any, frames: int) -> Tensor | None:
+    """Return WavLM's position bias as (heads, distances from 1 - frames to frames - 1); None for others."""
+    if not hasattr(attention, "rel_attn_embed"):
+        return None
+    behind, ahead = (
+        attention.compute_bias(frames, 1)[:, 1:, 0].flip(1),
+        attention.compute_bias(1, frames)[:, 0],
+    )
+    return torch.cat([behind, ahead], dim=1)

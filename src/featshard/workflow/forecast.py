@@ -79,10 +79,10 @@ def _sample(source: SourcePlan) -> Sample:
 
 def _item_bytes(feature: Feature | None, sample: Sample) -> float:
     """Return the mean bytes of an item; 0 where that cannot be known."""
-    if feature is None or not sample:
+    if feature is None or not sample or (shape := feature.extractor.shape) is None:
         return 0
-    frames = np.mean([feature.num_frames(duration) or 1 for _, duration in sample])
-    values = frames * math.prod(size for size in feature.extractor.shape if size)
+    frames = np.mean([feature.extractor.expected_frames(item.text, duration) for item, duration in sample])
+    values = math.prod(float(frames) if size is None else size for size in shape)
     return float(values * np.dtype(feature.dtype).itemsize * feature.encoding.size_ratio + _WRAPPING)
 
 

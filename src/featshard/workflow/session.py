@@ -62,6 +62,8 @@ class Session:
     def job_environment(self, wildcards: Any) -> str:
         spec = self._orders(wildcards).features.get(wildcards.feature)
         needs_torch = spec is None or spec.model or spec.settings["device"] == "cuda"
+        if spec and (spec.settings["encoding"] != "npy" or ":" in spec.settings["extractor"]):
+            needs_torch = True
         return f"../../envs/{'models' if needs_torch else 'base'}.yaml"
 
     def job_threads(self, wildcards: Any) -> int:
