@@ -1,7 +1,9 @@
 """The item: one utterance, segment or mixture, as a source describes it."""
 
+import errno
 import os
 import struct
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,6 +13,7 @@ from featshard.files import checksum
 
 Reads = Literal["audio", "text"]
 Stamp = tuple[int, int] | None  # an audio file's size and time; None where it is missing
+NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 MAX_ITEM_SECONDS = 6 * 3600
 Effect = tuple[Literal["speed", "volume", "rate"], float]
 
@@ -21,6 +24,8 @@ class Origin(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     member: tuple[int, int] | None = None  # offset and size, where `audio` is a tar
     command_files: tuple[str, ...] | None = None  # where `audio` is a shell command: the files it names
     stated: float | None = None  # the whole recording's seconds, by the manifest; only checked
+    samples: tuple[int, int | None] | None = None  # first and end, in place of `start` and `duration`
+    averaged: "tuple[Item, ...]" = ()  # channels that are not simply those of one file
     effects: tuple[Effect, ...] = ()  # applied in order, after cutting
 
 
@@ -36,6 +41,10 @@ class Item(msgspec.Struct, omit_defaults=True, gc=False):
     speed: float = 1.0
     sources: "list[Part] | None" = None  # of a mixture, whose `audio` only names the first of them
     origin: Origin | None = None
+
+    @property
+    def is_command(self) -> bool:
+        return self.origin is not None and self.origin.command_files is not None
 
 
 class Part(msgspec.Struct, omit_defaults=True, gc=False):
@@ -108,13 +117,18 @@ def audio_path(item: Item, root: str) -> str:
     return os.path.join(root, item.audio)  # noqa: PTH118 - pathlib is too slow for millions of items
 
 
+def recordings_of(item: Item) -> list[Item]:
+    """Return the items, each with one file or command, that this one's audio is made of."""
+    inner = [part.item for part in item.sources or ()] or (item.origin.averaged if item.origin else ())
+    return [found for part in inner for found in recordings_of(part)] or [item]
+
+
 def audio_files(item: Item) -> Sequence[str]:
     """Return every file that the item's audio comes from."""
-    if item.sources:
-        return [file for part in item.sources for file in audio_files(part.item)]
-    if item.origin and item.origin.command_files is not None:
-        return item.origin.command_files
-    return (item.audio,)
+    files: list[str] = []
+    for found in recordings_of(item):
+        files += (found.origin.command_files or ()) if found.origin and found.is_command else [found.audio]
+    return files
 
 
 def files_stamp(files: Sequence[str], root: str) -> int:
@@ -128,9 +142,25 @@ def joint_key(keys: Sequence[int]) -> int:
 def stamp_of(path: str) -> Stamp:
     try:
         status = os.stat(path)  # noqa: PTH116
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno not in NO_SUCH_FILE:
+            raise
+        return stamp_of(other) if (other := respelled(path)) else None
     return (status.st_size, status.st_mtime_ns)
+
+
+def respelled(path: str) -> str | None:
+    """Find a missing file under the other Unicode form of its name, or with `/` for Windows's `\\`."""
+    if path.isascii() and "\\" not in path:
+        return None
+    found = ""
+    for name in path.replace("\\", "/").split("/"):
+        forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        form = next((form for form in forms if os.path.exists(found + form or "/")), None)  # noqa: PTH110
+        if form is None:
+            return None
+        found += form + "/"
+    return found[:-1] if found[:-1] != path else None
 
 
 def stamp_key(stamp: Stamp) -> int:

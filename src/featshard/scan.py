@@ -25,6 +25,7 @@ from featshard.items import (
     audio_spec,
     id_hash,
     joint_key,
+    recordings_of,
     stamp_key,
     stamp_of,
     stamps_bytes,
@@ -51,6 +52,7 @@ class Scan:
     resharded: bool  # `shard_size` or `shuffle` changed, so items were assigned afresh
     left_out: Problems
     filtered: Counter[str]
+    notes: list[str]
 
     @property
     def items(self) -> int:
@@ -111,6 +113,7 @@ def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spo
         resharded,
         reader.left_out,
         reader.filtered,
+        reader.notes,
     )
 
 
@@ -120,6 +123,8 @@ def _usable(chunk: list[Located], problems: Problems) -> list[Located]:
         item = located[0]
         if len(item.id) > MAX_ID_LENGTH:
             problems.add(f"{place(*located[1:])}: the id is longer than {MAX_ID_LENGTH} characters")
+        elif (item.sources or item.origin) and any("\0" in found.audio for found in recordings_of(item)):
+            problems.add(f"{place(*located[1:])}: item {item.id!r}: a path has a NUL character")
         elif len(item.audio) > MAX_PATH_LENGTH or "\0" in item.audio:
             problems.add(f"{place(*located[1:])}: item {item.id!r}: {item.audio!r:.80} is not a path")
         else:

@@ -8,9 +8,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
+from msgspec import structs
 
 from featshard.audio import headers
-from featshard.audio.opening import is_command, open_audio
+from featshard.audio.opening import open_audio
 from featshard.audio.recent import Recent
 from featshard.audio.sound import Audio, num_samples
 from featshard.errors import ItemError
@@ -31,6 +32,7 @@ class _Recording(NamedTuple):
     rate: int
     bits: int
     tolerance: float
+    counted_rate: int  # at which other tools count its samples
 
 
 # What cannot be entered in the middle is decoded once for all its segments.
@@ -38,7 +40,7 @@ _recordings: Recent[_Recording] = Recent(4)
 
 
 def read(item: Item, root: str) -> Audio:
-    if is_command(item):
+    if item.is_command:
         recording = _whole(item, root)
     else:
         with open_audio(item, root) as file, _seekable(file) as sound:
@@ -46,6 +48,7 @@ def read(item: Item, root: str) -> Audio:
                 frames = _read_span(sound, *_span(item, sound.frames, sound.samplerate))
                 return _mix_down(frames, sound.samplerate, _BITS.get(sound.subtype, 16), item.channel)
         recording = _whole(item, root)
+    item = _in_seconds(item, recording.counted_rate)
     first, count = _span(item, len(recording.frames), recording.rate, recording.tolerance)
     frames = np.asarray(recording.frames[first : first + count])
     audio = _mix_down(frames, recording.rate, recording.bits, item.channel)
@@ -56,27 +59,33 @@ def read(item: Item, root: str) -> Audio:
 
 def exact_length(item: Item, root: str) -> tuple[int, int] | None:
     """Return the item's samples and their rate, where the header can be trusted."""
-    if is_command(item):
+    if item.is_command:
         return None
     with open_audio(item, root) as file, _seekable(file) as sound:
         return (_span(item, sound.frames, sound.samplerate)[1], sound.samplerate) if sound else None
 
 
 def stated_duration(item: Item, root: str) -> float | None:
-    """Return the seconds from the item's start to the recording's end, with nothing decoded or run."""
+    """Return the seconds of an item with no `duration`, with nothing decoded or run."""
     total = item.origin.stated if item.origin else None
-    if total is None and not is_command(item):
+    if total is None and not item.is_command:
         try:
-            with open_audio(item, root) as file, _seekable(file) as sound:
-                if sound:
-                    total = sound.frames / sound.samplerate
-                else:
-                    from featshard.audio import ffmpeg
-
-                    total = ffmpeg.stated_duration(file)
+            total, rate = _header_length(item, root)
         except (ItemError, OSError):
             return None  # the job that decodes this item reports why
-    return None if total is None else max(0.0, total - item.start)
+        item = _in_seconds(item, rate)
+    return item.duration or (None if total is None else max(0.0, total - item.start))
+
+
+def _header_length(item: Item, root: str) -> tuple[float | None, int]:
+    with open_audio(item, root) as file:
+        with _seekable(file) as sound:
+            if sound:
+                return sound.frames / sound.samplerate, sound.samplerate
+        from featshard.audio import ffmpeg
+
+        seconds, rate = ffmpeg.stated_length(file)
+        return seconds, headers.opus_rate(headers.peek(file, 0, 1024)) or rate
 
 
 def check_length(count: int, rate: int) -> None:
@@ -128,7 +137,7 @@ def _read_span(sound: soundfile.SoundFile, first: int, count: int) -> np.ndarray
 
 
 def _whole(item: Item, root: str) -> _Recording:
-    if not item.start and item.duration is None:
+    if not item.start and item.duration is None and not (item.origin and item.origin.samples):
         return _decode_whole(item, root)
     key = (root, item.audio, item.origin and item.origin.member, files_stamp(audio_files(item), root))
     return _recordings.get(key, lambda: _decode_whole(item, root))
@@ -136,10 +145,12 @@ def _whole(item: Item, root: str) -> _Recording:
 
 def _decode_whole(item: Item, root: str) -> _Recording:
     with open_audio(item, root) as file:
-        with _seekable(file, whole=is_command(item)) as sound:
+        with _seekable(file, whole=item.is_command) as sound:
             if sound:
                 frames = _read_span(sound, 0, sound.frames)
-                return _Recording(frames, sound.samplerate, _BITS.get(sound.subtype, 16), END_TOLERANCE)
+                return _Recording(
+                    frames, sound.samplerate, _BITS.get(sound.subtype, 16), END_TOLERANCE, sound.samplerate
+                )
         from featshard.audio import ffmpeg  # PyAV takes 0.2 s to import
 
         head = headers.peek(file, 0, 1024)
@@ -154,10 +165,18 @@ def _decode_whole(item: Item, root: str) -> _Recording:
                 f"it is SPHERE compressed with shorten, and cannot be decoded ({error}); "
                 "convert it with `sph2pipe -f wav`"
             ) from None
-    return _Recording(frames, rate, bits, _LOSSY_END_TOLERANCE)
+    return _Recording(frames, rate, bits, _LOSSY_END_TOLERANCE, headers.opus_rate(head) or rate)
+
+
+def _in_seconds(item: Item, rate: int) -> Item:
+    if not (item.origin and item.origin.samples):
+        return item
+    first, end = item.origin.samples
+    return structs.replace(item, start=first / rate, duration=end and (end - first) / rate, origin=None)
 
 
 def _span(item: Item, total: int, rate: int, tolerance: float = END_TOLERANCE) -> tuple[int, int]:
+    item = _in_seconds(item, rate)
     # Such a length only describes the file, and is often rounded to a tenth of a second or worse.
     if item.origin and item.origin.stated and total / rate < 0.98 * item.origin.stated - 0.5:
         raise ItemError(

@@ -19,9 +19,13 @@ def _open(file: BinaryIO) -> av.container.InputContainer:
         container = av.open(_Unnamed(file), mode="r", container_options=_OPTIONS, metadata_errors="ignore")
     except av.FFmpegError:
         raise ItemError("the file is corrupt, or in no known audio format") from None
-    if not container.streams.audio:
+    if (
+        not container.streams.audio
+        or not (codec := container.streams.audio[0].codec_context)
+        or not codec.sample_rate
+    ):
         container.close()
-        raise ItemError("the file has no audio stream")
+        raise ItemError("the file is corrupt, or has no audio in a known format")
     return container
 
 
@@ -38,9 +42,11 @@ class _Unnamed:
             return -1
 
 
-def stated_duration(file: BinaryIO) -> float | None:
+def stated_length(file: BinaryIO) -> tuple[float | None, int]:
+    """Return the seconds, if the file states them, and the rate."""
     with _open(file) as container:
-        return None if container.duration is None else container.duration / av.time_base
+        seconds = None if container.duration is None else container.duration / av.time_base
+        return seconds, container.streams.audio[0].sample_rate
 
 
 def decode(file: BinaryIO) -> tuple[np.ndarray, int, int]:

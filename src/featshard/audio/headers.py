@@ -62,3 +62,11 @@ class OpenEndedWav:
 def check_sphere_length(head: bytes, found: int) -> None:
     if (stated := re.search(rb"sample_count -i (\d+)", head)) and found < int(stated[1]):
         raise ItemError(f"the audio file is truncated: it holds {found:,} of {int(stated[1]):,} samples")
+
+
+def opus_rate(head: bytes) -> int | None:
+    """Return the rate at which libsndfile reads an Opus file. FFmpeg always gives 48 kHz."""
+    if not head.startswith(b"OggS") or (at := head.find(b"OpusHead")) < 0:
+        return None
+    original = int.from_bytes(head[at + 12 : at + 16], "little")
+    return next((rate for rate in (8000, 12_000, 16_000, 24_000) if original <= rate), 48_000)

@@ -35,7 +35,7 @@ def load(item: Item, root: str) -> Audio:
 
 def measure(item: Item, root: str) -> float:
     """Return the duration that `load` would give, from the header where that is exact."""
-    plain = not item.sources and not (item.origin and item.origin.effects)
+    plain = not item.sources and not (item.origin and (item.origin.effects or item.origin.averaged))
     if plain and (exact := decode.exact_length(item, root)):
         return count_at_speed(exact[0], item.speed) / exact[1]
     return load(item, root).duration
@@ -63,7 +63,9 @@ def _original(item: Item) -> Item:
 
 
 def _unperturbed(item: Item, root: str) -> Audio:
-    sound = _mix(item, item.sources, root) if item.sources else decode.read(item, root)
+    channels = item.origin.averaged if item.origin else ()
+    parts = item.sources or [Part(channel, gain=1 / len(channels)) for channel in channels]
+    sound = _mix(item, parts, root) if parts else decode.read(item, root)
     for name, value in item.origin.effects if item.origin else ():
         if name == "speed":
             sound = _faster(sound, value)
@@ -87,7 +89,10 @@ def _mix(item: Item, parts: list[Part], root: str) -> Audio:
     rate = max(sound.rate for sound in sounds)
     waves = [sound.at(rate) for sound in sounds]
     firsts = [int(part.offset * rate + 0.5) for part in parts]
-    end = max(first + len(wave) for first, wave in zip(firsts, waves, strict=True))
+    ends = [first + len(wave) for first, wave in zip(firsts, waves, strict=True)]
+    end = max(
+        (end for end, part in zip(ends, parts, strict=True) if part.gain or not part.reference), default=0
+    )
     count = end if item.duration is None else num_samples(item.duration, rate)
     if end > count + decode.END_TOLERANCE * rate:
         raise ItemError(
@@ -95,7 +100,7 @@ def _mix(item: Item, parts: list[Part], root: str) -> Audio:
         )
     decode.check_length(count, rate)
     reference = next((_energy(wave) for part, wave in zip(parts, waves, strict=True) if part.reference), 0.0)
-    mixed = np.zeros(max(count, end), np.float32)
+    mixed = np.zeros(max(count, *ends), np.float32)
     for part, first, wave in zip(parts, firsts, waves, strict=True):
         gain = part.gain
         if part.snr is not None and reference and (energy := _energy(wave)):

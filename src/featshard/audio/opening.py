@@ -6,22 +6,13 @@ import tempfile
 from typing import BinaryIO
 
 from featshard.errors import ItemError
-from featshard.items import Item, audio_path
-
-
-def is_command(item: Item) -> bool:
-    return item.origin is not None and item.origin.command_files is not None
+from featshard.items import NO_SUCH_FILE, Item, audio_path, respelled
 
 
 def open_audio(item: Item, root: str) -> BinaryIO:
-    if is_command(item):
+    if item.is_command:
         return _run(item.audio, root)
-    try:
-        file = open(audio_path(item, root), "rb", buffering=0)  # noqa: PTH123, SIM115
-    except (FileNotFoundError, NotADirectoryError):
-        raise ItemError("the audio file does not exist") from None
-    except IsADirectoryError:
-        raise ItemError("the audio path is a folder") from None
+    file = _open(audio_path(item, root))
     if not (item.origin and item.origin.member):
         return file
     with file:
@@ -31,6 +22,19 @@ def open_audio(item: Item, root: str) -> BinaryIO:
     if len(data) < size:
         raise ItemError("the tar is truncated")
     return io.BytesIO(data)
+
+
+def _open(path: str) -> BinaryIO:
+    try:
+        return open(path, "rb", buffering=0)  # noqa: PTH123
+    except IsADirectoryError:
+        raise ItemError("the audio path is a folder") from None
+    except OSError as error:
+        if error.errno not in NO_SUCH_FILE:
+            raise
+    if other := respelled(path):
+        return _open(other)
+    raise ItemError("the audio file does not exist")
 
 
 def _run(command: str, root: str) -> BinaryIO:

@@ -3,32 +3,69 @@
 from pathlib import Path
 
 from featshard.errors import FeatshardError, Problems, suggest
-from featshard.sources import jsonl, librispeech, shaping
-from featshard.sources.base import Format, Located, Reader, SourceSettings
+from featshard.sources import (
+    audiofolder,
+    jasper,
+    jsonl,
+    kaldi,
+    lhotse,
+    librispeech,
+    libritts,
+    ljspeech,
+    loose,
+    mls,
+    nemo,
+    shaping,
+    speechbrain,
+    table,
+    webdataset,
+)
+from featshard.sources.base import Located, Reader, Report, SourceSettings
+from featshard.sources.clues import Clues, Format
 
 __all__ = ["Located", "Reader", "SourceSettings", "open_source"]
 
 # Detection tries them in this order.
-FORMATS: dict[str, Format] = {"librispeech": librispeech, "jsonl": jsonl}
+FORMATS: dict[str, Format] = {
+    "kaldi": kaldi,
+    "lhotse": lhotse,
+    "ljspeech": ljspeech,
+    "audiofolder": audiofolder,
+    "mls": mls,
+    "librispeech": librispeech,
+    "libritts": libritts,
+    "webdataset": webdataset,
+    "folder": loose,
+    "jasper": jasper,
+    "speechbrain": speechbrain,
+    "nemo": nemo,
+    "jsonl": jsonl,
+    "csv": table,
+}
+_OTHER_NAMES = {"tsv": "csv", "commonvoice": "csv", "json": "jsonl", "shar": "lhotse", "tar": "webdataset"}
+_HAVE_COLUMNS = ("audiofolder", "webdataset", "speechbrain", "nemo", "jsonl", "csv")
 
 
 def open_source(source: SourceSettings, problems: Problems) -> Reader:
     """Return a reader that adds what it cannot understand to `problems`, and goes on."""
-    return shaping.apply(_format_of(source).read(source, problems), source, problems)
+    name, report = _format_of(source), Report(problems)
+    if source.columns and name not in _HAVE_COLUMNS:
+        raise FeatshardError(f"{source.path} is read as {name}, which has no columns. Remove `columns`.")
+    root, items = FORMATS[name].read(source, report)
+    items = shaping.apply(items, root, source, report)
+    return Reader(name, root, items, report.left_out, report.filtered, report.notes)
 
 
-def _format_of(source: SourceSettings) -> Format:
+def _format_of(source: SourceSettings) -> str:
     path = Path(source.path)
     if not path.exists():
         raise FeatshardError(f"{path} does not exist. Correct the source's path in the config.")
+    if not (path.is_dir() or path.is_file()):
+        raise FeatshardError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
     if source.format is not None:
-        if source.format not in FORMATS:
+        name = _OTHER_NAMES.get(source.format, source.format)
+        if name not in FORMATS:
             raise FeatshardError(f"{path}: no format {source.format!r}. {suggest(source.format, FORMATS)}")
-        return FORMATS[source.format]
-    for module in FORMATS.values():
-        if module.detect(path):
-            return module
-    raise FeatshardError(
-        f"{path} is in no format that featshard knows. Give a LibriSpeech folder (with *.trans.txt files), "
-        "or a JSON Lines file with `id` and `audio` on each line."
-    )
+        return name
+    clues = Clues(path)
+    return next(name for name, module in FORMATS.items() if module.detect(clues))

@@ -7,10 +7,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from featshard.errors import FeatshardError, ItemError, Problems
 from featshard.items import MAX_ITEM_SECONDS, Item
-from featshard.sources import rows, text
-from featshard.sources.base import Located, Reader, SourceSettings, place
+from featshard.sources import manifests, records, rows, text
+from featshard.sources.base import Corpus, Located, Report, SourceSettings
+from featshard.sources.clues import Clues
 
 
 class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -25,45 +25,26 @@ class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     channel: Annotated[int, Meta(ge=0, le=int(rows.MAX_SECONDS))] | None = None
 
 
-def detect(path: Path) -> bool:
-    return path.is_file() and (".jsonl" in path.suffixes or text.first_line(path).startswith("{"))
+def detect(clues: Clues) -> bool:
+    return clues.layout is not None
 
 
-def read(source: SourceSettings, problems: Problems) -> Reader:
+def read(source: SourceSettings, report: Report) -> Corpus:
     path = Path(source.path)
-    if not path.is_file():
-        raise FeatshardError(f"{path} is not a file. Give the JSON Lines manifest itself.")
-    return Reader(source.root or str(path.parent), _items(path, problems))
+    may_be_plain = not source.columns and records.layout_of(path) == "lines"
+    items = _items(path, source, report) if may_be_plain else manifests.read_items(path, source, report)
+    return source.root or str(path.parent), items
 
 
-def _items(path: Path, problems: Problems) -> Iterator[Located]:
+def _items(path: Path, source: SourceSettings, report: Report) -> Iterator[Located]:
     decode_plain, file = msgspec.json.Decoder(_PlainRow).decode, str(path)
-    plain = True
-    for number, line in text.lines(path, problems):
-        if plain:
-            try:
-                row = decode_plain(line)
-            except (msgspec.DecodeError, RecursionError):
-                plain = False  # the other rows will be like this one
-            else:
-                item = Item(
-                    row.id, row.audio, row.text, row.speaker, row.start or 0.0, row.duration, row.channel
-                )
-                yield item, file, number
-                continue
+    for number, line in text.lines(path, report):
         try:
-            yield rows.to_item(_parse(line)), file, number
-        except ItemError as error:
-            problems.add(f"{place(file, number)}: {error}")
-
-
-def _parse(line: str) -> dict[str, object]:
-    try:
-        row = msgspec.json.decode(line)
-    except msgspec.DecodeError as error:
-        raise ItemError(f"{error}; each line must be one whole JSON object") from None
-    except RecursionError:
-        raise ItemError(f"it nests deeper than {rows.MAX_NESTING} levels; flatten it") from None
-    if not isinstance(row, dict):
-        raise ItemError('each line must be one JSON object, such as {"id": "a", "audio": "a.wav"}')
-    return row
+            row = decode_plain(line)
+        except (msgspec.DecodeError, RecursionError):
+            break  # the other rows will be like this one
+        item = Item(row.id, row.audio, row.text, row.speaker, row.start or 0.0, row.duration, row.channel)
+        yield item, file, number
+    else:
+        return
+    yield from manifests.read_items(path, source, report, first_line=number)

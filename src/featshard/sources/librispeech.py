@@ -3,41 +3,32 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from featshard.errors import FeatshardError, Problems
 from featshard.items import Item
 from featshard.sources import folders, text
-from featshard.sources.base import Located, Reader, SourceSettings
+from featshard.sources.base import Corpus, Located, Report, SourceSettings
+from featshard.sources.clues import Clues
 
 _TRANSCRIPTS = ".trans.txt"
 
 
-def detect(path: Path) -> bool:
-    return path.is_dir() and any(
-        name.endswith(_TRANSCRIPTS) for _, names in folders.walk(path) for name in names
-    )
+def detect(clues: Clues) -> bool:
+    return clues.has_file(_TRANSCRIPTS)
 
 
-def read(source: SourceSettings, problems: Problems) -> Reader:
-    if not Path(source.path).is_dir():
-        raise FeatshardError(f"{source.path} is not a folder. Give the folder that holds the speakers.")
-    left_out = Problems()
-    return Reader(source.root or source.path, _items(Path(source.path), problems, left_out), left_out)
+def read(source: SourceSettings, report: Report) -> Corpus:
+    return source.root or source.path, _items(folders.require(source), report)
 
 
-def _items(top: Path, problems: Problems, left_out: Problems) -> Iterator[Located]:
-    for folder, names in folders.walk(top):
-        prefix = "" if folder == top else f"{folder.relative_to(top)}/"
-        audio: dict[str, str] = {}
-        for name in names:
-            # Recipes often leave a WAV copy beside each FLAC file.
-            if (stem := folders.audio_stem(name)) and (stem not in audio or name.endswith(".flac")):
-                audio[stem] = name
+def _items(top: Path, report: Report) -> Iterator[Located]:
+    for folder, names in folders.walk(top, report):
+        prefix, audio = folders.prefix(folder, top), folders.audio_by_stem(names)
         unlisted = dict(audio)
         for transcripts in (folder / name for name in names if name.endswith(_TRANSCRIPTS)):
-            for number, line in text.lines(transcripts, problems):
+            for number, line in text.lines(transcripts, report):
                 item_id, *words = line.split(maxsplit=1)
+                item_id = folders.composed(item_id)
                 unlisted.pop(item_id, None)
                 path = prefix + audio.get(item_id, f"{item_id}.flac")
                 yield Item(item_id, path, "".join(words), item_id.partition("-")[0]), str(transcripts), number
         for name in unlisted.values():
-            left_out.add(f"{folder / name}: no *{_TRANSCRIPTS} beside it has its line")
+            report.left_out.add(f"{folder / name}: no *{_TRANSCRIPTS} beside it has its line")

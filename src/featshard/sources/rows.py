@@ -1,15 +1,19 @@
 """The own columns: one row of a manifest in, an item out."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from featshard.errors import ItemError, suggest
 from featshard.items import MAX_ITEM_SECONDS, Item, Part, mixture
+from featshard.sources.columns import OTHER_NAMES
 
 MAX_SECONDS = 1e7
 MAX_NESTING = 32
 MAX_GAIN = 1000
+_ROUNDING = 0.11  # seconds, where times are written with one decimal
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 OWN_COLUMNS = ("id", "audio", "text", "speaker", "start", "duration", "channel")
 _PART_KEYS = (*OWN_COLUMNS, "offset", "gain")
 
@@ -24,7 +28,9 @@ def to_item(row: Mapping[str, Any]) -> Item:
     for name in ("id", "audio"):
         if row.get(name) in (None, ""):
             raise ItemError(f"`{name}` is missing or empty (the row has: {', '.join(row):.200})")
-    start, duration, channel = (_number(row, name) for name in ("start", "duration", "channel"))
+    start, duration, channel = (number(row, name) for name in ("start", "duration", "channel"))
+    if row.get("end") not in (None, ""):
+        duration = _duration_until(number(row, "end") or 0.0, start or 0.0, duration)
     if duration == 0:
         raise ItemError("`duration` is 0; leave it out to use the whole file")
     if duration and duration > MAX_ITEM_SECONDS:
@@ -33,10 +39,6 @@ def to_item(row: Mapping[str, Any]) -> Item:
         )
     if channel is not None and not channel.is_integer():
         raise ItemError(f"`channel` is {channel}; it must be a whole number")
-    extra = {name: value for name, value in row.items() if name not in OWN_COLUMNS and value is not None}
-    for name, value in extra.items():
-        if isinstance(value, dict | list) and _nests_deeper(value, MAX_NESTING):
-            raise ItemError(f"`{name}` nests deeper than {MAX_NESTING} levels; flatten it")
     return Item(
         id=_text(row, "id"),
         audio=_text(row, "audio"),
@@ -45,8 +47,27 @@ def to_item(row: Mapping[str, Any]) -> Item:
         start=start or 0.0,
         duration=duration,
         channel=None if channel is None else int(channel),
-        extra=extra or None,
+        extra=extra_columns({name: row[name] for name in row if name not in OTHER_NAMES}),
     )
+
+
+def extra_columns(columns: Mapping[str, Any]) -> dict[str, Any] | None:
+    extra = {name: value for name, value in columns.items() if value is not None}
+    for name, value in extra.items():
+        if isinstance(value, dict | list) and _nests_deeper(value, MAX_NESTING):
+            raise ItemError(f"`{name}` nests deeper than {MAX_NESTING} levels; flatten it")
+    return extra or None
+
+
+def _duration_until(end: float, start: float, duration: float | None) -> float:
+    if end <= start:
+        raise ItemError(f"it ends at {end:g} s, which is not after its start at {start:g} s")
+    if duration is not None and abs(start + duration - end) > _ROUNDING:
+        raise ItemError(
+            f"`end` is {end:g}, but `start` and `duration` give {start + duration:g}; "
+            "correct one, or set it aside with `columns: {end: null}`"
+        )
+    return round(end - start, 9) if duration is None else duration
 
 
 def _mixture(row: Mapping[str, Any], sources: list[Any]) -> Item:
@@ -57,11 +78,11 @@ def _mixture(row: Mapping[str, Any], sources: list[Any]) -> Item:
         raise ItemError("`sources` is empty; a mixture needs at least one")
     item = to_item({**row, "sources": None, "audio": "mixed"})
     parts = []
-    for number, source in enumerate(sources, 1):
+    for place, source in enumerate(sources, 1):
         try:
-            parts.append(_part(source, f"{item.id}-{number}"))
+            parts.append(_part(source, f"{item.id}-{place}"))
         except ItemError as error:
-            raise ItemError(f"source {number} of {item.id!r}: {error}") from None
+            raise ItemError(f"source {place} of {item.id!r}: {error}") from None
     return mixture(item, parts)
 
 
@@ -73,7 +94,7 @@ def _part(source: object, default_id: str) -> Part:
     gain = source.get("gain")
     if gain is not None and not (type(gain) in (int, float) and 0 <= gain <= MAX_GAIN):
         raise ItemError(f"`gain` is {gain!r:.60}; it must be a factor from 0 to {MAX_GAIN}, not decibels")
-    if (offset := _number(source, "offset") or 0.0) > MAX_ITEM_SECONDS:
+    if (offset := number(source, "offset") or 0.0) > MAX_ITEM_SECONDS:
         raise ItemError(f"`offset` is {offset:g}, over the limit of {MAX_ITEM_SECONDS:,}; it is in seconds")
     item = to_item({"id": default_id} | {name: source[name] for name in OWN_COLUMNS if name in source})
     return Part(item, offset, 1.0 if gain is None else float(gain))
@@ -86,17 +107,19 @@ def _text(row: Mapping[str, Any], name: str) -> str:
     raise ItemError(f"`{name}` is {value!r:.60}; it must be text, in quotes")
 
 
-def _number(row: Mapping[str, Any], name: str) -> float | None:
+def number(row: Mapping[str, Any], name: str) -> float | None:
     value = row.get(name)
     if value is None or value == "":
         return None
+    if isinstance(value, str) and (clock := _CLOCK.fullmatch(value)):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        found = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number <= MAX_SECONDS:
+        found = math.nan
+    if not 0 <= found <= MAX_SECONDS:
         raise ItemError(f"`{name}` is {value!r:.60}; it must be a number from 0 to {MAX_SECONDS:,.0f}")
-    return number
+    return found
 
 
 def _nests_deeper(value: object, levels: int) -> bool:

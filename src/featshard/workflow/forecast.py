@@ -106,6 +106,8 @@ def _work(source: SourcePlan, feature: str, orders: Orders, to_write: float) -> 
 def _source_warnings(source: SourcePlan) -> Iterator[str]:
     if (left_out := source.scan.left_out).count:
         yield f"source {source.name!r} leaves out {plural(left_out.count, 'file')}:\n{left_out.lines()}"
+    for note in source.scan.notes:
+        yield f"source {source.name!r}: {note}."
     for cause, count in source.scan.filtered.items():
         yield f"source {source.name!r} leaves out {plural(count, 'item')} {cause}."
     if source.scan.resharded:

@@ -1,0 +1,46 @@
+"""Jasper's JSON: a list of `transcript` and `files`. Each file, one for each speed, is an item."""
+
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from featshard.errors import ItemError
+from featshard.items import Item, Origin
+from featshard.sources import records, rows
+from featshard.sources.base import Corpus, Report, SourceSettings
+from featshard.sources.clues import Clues
+from featshard.sources.roots import rooted
+
+_OWN_KEYS = ("files", "transcript", "original_duration", "original_num_samples")
+
+
+def detect(clues: Clues) -> bool:
+    return bool(clues.layout) and isinstance(clues.record.get("files"), list) and "transcript" in clues.record
+
+
+def read(source: SourceSettings, report: Report) -> Corpus:
+    path = Path(source.path)
+    return rooted(source, path.parent, report.converted(path, _files(path, report), _item))
+
+
+def _files(path: Path, report: Report) -> Iterator[tuple[int, tuple[dict[str, Any], object]]]:
+    for number, record in records.read(path, report):
+        files = record.get("files")
+        for file in files if files and isinstance(files, list) else [None]:
+            yield number, (record, file)
+
+
+def _item(pair: tuple[dict[str, Any], object]) -> Item:
+    record, file = pair
+    if not isinstance(file, dict) or not isinstance(file.get("fname"), str):
+        raise ItemError('`files` must be a list such as [{"fname": "a.wav"}]')
+    name = unicodedata.normalize("NFC", PurePosixPath(file["fname"]).stem)
+    carried = {key: value for key, value in record.items() if key not in _OWN_KEYS}
+    carried = {
+        f"original_{key}" if key in ("id", "duration") else key: value for key, value in carried.items()
+    }
+    item = rows.to_item(carried | {"id": name, "audio": file["fname"], "text": record.get("transcript")})
+    if stated := rows.number(file, "duration"):
+        item.origin = Origin(stated=stated)
+    return item

@@ -1,0 +1,38 @@
+"""Reads a source as the plan does, without building a store."""
+
+from pathlib import Path
+
+import soundfile
+from helpers import RATE, speech
+
+from featshard import audio
+from featshard.errors import Problems
+from featshard.sources import SourceSettings, open_source
+
+
+class Corpus:
+    def __init__(self, path: Path, **settings):
+        problems = Problems()
+        self.reader = open_source(SourceSettings(path=str(path), **settings), problems)
+        self.items = [item for item, _, _ in self.reader.items]
+        problems.check("the source")
+
+    def rows(self, *names: str) -> list[tuple]:
+        return [
+            tuple(getattr(item, name) for name in names or ("id", "text", "speaker")) for item in self.items
+        ]
+
+    def waves(self) -> list:
+        return [audio.load(item, self.reader.root).samples for item in self.items]
+
+
+def write(path: Path, content: str | bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def record(path: Path, seconds: float = 1.0, seed: int = 0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, samples := speech(seconds, seed), RATE)
+    return samples
