@@ -1,37 +1,82 @@
 """Reads a config file strictly: YAML's usual loaders drop the first of two equal keys in silence."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from featshard.errors import FeatshardError
+from featshard.files import checksum
+from featshard.sources import text
+from featshard.sources.base import Report
 
-MAX_BYTES = 1 << 20
+MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
+_COPIES = Path(".snakemake/featshard-configs")
+_COPY_OF = "# A copy in UTF-8 of "
 
 
 def load(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (FileNotFoundError, IsADirectoryError):
-        raise FeatshardError(f"{path} is not a file. Give the path of a YAML config.") from None
-    if len(data) > MAX_BYTES:
-        raise FeatshardError(f"{path} is over {MAX_BYTES:,} bytes. Is it a manifest, and not the config?")
+    data = _read(path)
     try:
         if (node := yaml.compose(data, yaml.SafeLoader)) is not None:
             _check(node, path)
         return yaml.safe_load(data)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise FeatshardError(f"{path}{line}: this is not valid YAML ({error.problem}).") from None
+        if error.problem_mark is None:
+            raise FeatshardError(f"{path}: this is not valid YAML ({error.problem}).") from None
+        line = error.problem_mark.line
+        hint = _hint(data.split("\n")[max(0, line - 1) : line + 1])
+        raise FeatshardError(
+            f"{path}, line {line + 1}: this is not valid YAML ({error.problem}).{hint}"
+        ) from None
     except (yaml.YAMLError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise FeatshardError(f"{path} cannot be read ({cause}). Save it as YAML in UTF-8.") from None
     except RecursionError:
         raise FeatshardError(f"{path} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
+
+
+def for_snakemake(path: Path) -> Path:
+    """Return the config's path or, since Snakemake reads only UTF-8, that of a copy."""
+    data = _read(path)
+    if path.read_bytes().decode("utf-8", "replace").replace("\r\n", "\n") == data:
+        return path
+    content = f"{_COPY_OF}{json.dumps(str(path.absolute()))}\n{data}".encode()
+    copy = _COPIES / f"{checksum(content):016x}.yaml"
+    if not copy.exists() or copy.read_bytes() != content:
+        _COPIES.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+    return copy
+
+
+def original(path: Path) -> Path:
+    """Undo `for_snakemake`: relative paths and messages refer to the user's own file."""
+    if path.parent.name != _COPIES.name:
+        return path
+    return Path(json.loads(_read(path).partition("\n")[0].removeprefix(_COPY_OF)))
+
+
+def _read(path: Path) -> str:
+    if not path.is_file():
+        raise FeatshardError(f"{path} is not a file. Give the path of a YAML config.")
+    data = ""
+    for block in text.blocks(path, Report()):
+        data += block
+        if len(data) > MAX_CHARACTERS:
+            raise FeatshardError(
+                f"{path} is over {MAX_CHARACTERS:,} characters. Is it a manifest, and not the config?"
+            )
+    return data
+
+
+def _hint(lines: list[str]) -> str:
+    """Name the usual causes that cannot be seen in an editor."""
+    if any("\t" in line for line in lines):
+        return " Replace its tabs with spaces."
+    return " Replace the no-break spaces near it." if any("\xa0" in line for line in lines) else ""
 
 
 def _check(root: yaml.Node, path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from featshard.errors import FeatshardError
 from featshard.files import checksum
 
 Reads = Literal["audio", "text"]
@@ -142,6 +143,8 @@ def joint_key(keys: Sequence[int]) -> int:
 def stamp_of(path: str) -> Stamp:
     try:
         status = os.stat(path)  # noqa: PTH116
+    except UnicodeEncodeError:
+        raise FeatshardError(f"{path!a} cannot be named in this locale. Set PYTHONUTF8=1.") from None
     except OSError as error:
         if error.errno not in NO_SUCH_FILE:
             raise

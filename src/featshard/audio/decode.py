@@ -33,6 +33,7 @@ class _Recording(NamedTuple):
     bits: int
     tolerance: float
     counted_rate: int  # at which other tools count its samples
+    warnings: tuple[str, ...] = ()
 
 
 # What cannot be entered in the middle is decoded once for all its segments.
@@ -52,6 +53,7 @@ def read(item: Item, root: str) -> Audio:
     first, count = _span(item, len(recording.frames), recording.rate, recording.tolerance)
     frames = np.asarray(recording.frames[first : first + count])
     audio = _mix_down(frames, recording.rate, recording.bits, item.channel)
+    audio.warnings += recording.warnings
     if np.may_share_memory(audio.recorded, frames):
         audio.recorded = audio.recorded.copy()
     return audio
@@ -101,6 +103,7 @@ def _seekable(file: BinaryIO, whole: bool = False) -> Iterator[soundfile.SoundFi
     head = headers.peek(file, 0, 1024)
     if not head:
         raise ItemError("the audio file is empty")
+    headers.check_other_lengths(file, head)
     if not head.startswith(_SEEKABLE) or _is_shortened(head):
         yield None
         return
@@ -155,7 +158,7 @@ def _decode_whole(item: Item, root: str) -> _Recording:
 
         head = headers.peek(file, 0, 1024)
         try:
-            frames, rate, bits = ffmpeg.decode(file)
+            frames, rate, bits, warnings = ffmpeg.decode(file)
             if _is_shortened(head):
                 headers.check_sphere_length(head, len(frames))
         except ItemError as error:
@@ -165,7 +168,7 @@ def _decode_whole(item: Item, root: str) -> _Recording:
                 f"it is SPHERE compressed with shorten, and cannot be decoded ({error}); "
                 "convert it with `sph2pipe -f wav`"
             ) from None
-    return _Recording(frames, rate, bits, _LOSSY_END_TOLERANCE, headers.opus_rate(head) or rate)
+    return _Recording(frames, rate, bits, _LOSSY_END_TOLERANCE, headers.opus_rate(head) or rate, warnings)
 
 
 def _in_seconds(item: Item, rate: int) -> Item:

@@ -1,15 +1,18 @@
 """Decoding through FFmpeg's libraries, for the formats that libsndfile lacks or misreads."""
 
 import tempfile
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import av
 import numpy as np
 
-from featshard.errors import ItemError
+from featshard.audio import headers
+from featshard.errors import ItemError, plural
 
 # Audio containers only: FFmpeg also opens playlists, which make it read other files and hosts.
 _OPTIONS = {"format_whitelist": "mp3,ogg,mov,matroska,aac,wav,flac,nistsphere,asf,amr,wv"}
+_BAD_MP3_FRAMES = 3  # tags at the end of an MP3, or between two joined ones, look like damage
 _IN_MEMORY = 64 << 20  # bytes; a longer recording is decoded into a temporary file
 
 
@@ -49,12 +52,13 @@ def stated_length(file: BinaryIO) -> tuple[float | None, int]:
         return seconds, container.streams.audio[0].sample_rate
 
 
-def decode(file: BinaryIO) -> tuple[np.ndarray, int, int]:
-    """Return all samples, as float32 of shape (samples, channels), their rate, and their depth."""
-    shapes = set()
+def decode(file: BinaryIO) -> tuple[np.ndarray, int, int, tuple[str, ...]]:
+    """Return all samples, as float32 of shape (samples, channels), their rate and depth, and warnings."""
+    shapes, warnings, counted = set(), list[str](), headers.mp3_counts_its_frames(file)
     with _open(file) as container, tempfile.SpooledTemporaryFile(_IN_MEMORY) as decoded:
+        stated = (container.duration or 0) / av.time_base if counted else 0
         try:
-            for frame in container.decode(audio=0):
+            for frame in _frames(container, warnings):
                 shapes.add((frame.sample_rate, frame.layout.nb_channels, frame.format.name))
                 block = _to_float(frame.to_ndarray())
                 decoded.write((block.T if frame.format.is_planar else block).tobytes())
@@ -71,7 +75,22 @@ def decode(file: BinaryIO) -> tuple[np.ndarray, int, int]:
             else np.frombuffer(decoded.read(), np.float32)
         )
     rate, channels, kind = shapes.pop()
-    return samples.reshape(-1, channels), rate, 24 if kind.startswith("s32") else 16
+    if (seconds := len(samples) / channels / rate) < stated - 0.5:
+        warnings.append(f"its header says {stated:.3f} s, but it holds {seconds:.3f} s; it may be truncated")
+    return samples.reshape(-1, channels), rate, 24 if kind.startswith("s32") else 16, tuple(warnings)
+
+
+def _frames(container: av.container.InputContainer, warnings: list[str]) -> Iterator[av.AudioFrame]:
+    bad = 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            bad += 1
+            if container.format.name != "mp3" or bad > _BAD_MP3_FRAMES:
+                raise
+    if bad:
+        warnings.append(f"{plural(bad, 'MP3 frame')} could not be decoded: tags, or damage")
 
 
 def _to_float(samples: np.ndarray) -> np.ndarray:

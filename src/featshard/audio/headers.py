@@ -8,6 +8,8 @@ from typing import BinaryIO
 from featshard.errors import ItemError
 
 _PLACEHOLDER = 0x7FFF0000  # programs that write to a pipe leave this length or a larger one
+_AIFF_PLACEHOLDER = 0x7F000000
+_LARGEST_OGG_PAGE = 65_307
 _SLACK = 1024  # bytes after the samples that count as padding
 
 
@@ -57,6 +59,31 @@ class OpenEndedWav:
             if 0 <= offset - start < len(data):
                 data[offset - start] = 0xFF
         return bytes(data)
+
+
+def check_other_lengths(file: BinaryIO, head: bytes) -> None:
+    """Refuse an AIFF, RF64 or Ogg file that ends too soon."""
+    size, stated = file.seek(0, io.SEEK_END), 0
+    if head.startswith(b"FORM"):
+        stated = int.from_bytes(head[4:8], "big")
+        stated = stated if stated < _AIFF_PLACEHOLDER else 0
+    elif head.startswith(b"RF64") and head[12:16] == b"ds64":
+        stated = int.from_bytes(head[28:36], "little")
+        stated = stated if stated < 2**62 else 0
+    elif head.startswith(b"OggS"):
+        tail = peek(file, max(0, size - _LARGEST_OGG_PAGE), _LARGEST_OGG_PAGE)
+        page = tail[max(0, tail.rfind(b"OggS\0")) :]
+        count = page[26] if len(page) > 26 else 0
+        stated = size - len(page) + 27 + count + sum(page[27 : 27 + count])
+    if size < stated:
+        raise ItemError(f"the audio file is truncated: it holds {size:,} of at least {stated:,} bytes")
+
+
+def mp3_counts_its_frames(file: BinaryIO) -> bool:
+    """Say whether there is a Xing header. Without one, a stated length is a guess from the bit rate."""
+    head = peek(file, 0, 10)
+    tag = 10 + sum(byte << 7 * place for place, byte in enumerate(head[:5:-1])) if head[:3] == b"ID3" else 0
+    return bool(re.search(rb"Xing|Info", peek(file, tag, 64)))
 
 
 def check_sphere_length(head: bytes, found: int) -> None:

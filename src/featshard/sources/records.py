@@ -1,6 +1,7 @@
 """JSON objects one at a time, from JSON Lines, from a list, or from an object keyed by id."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,7 +20,14 @@ Record = tuple[int, dict[str, Any]]  # with the line where it starts
 _TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels; flatten it"
 _NOT_AN_OBJECT = 'each item must be one JSON object, such as {"id": "a", "audio": "a.wav"}'
 _SPACE = re.compile(r"\s*")
-_lenient = json.JSONDecoder(parse_constant=lambda _: None)  # Python and pandas write NaN for "absent"
+
+
+def _constant(name: str) -> float | str:
+    """Accept what Python writes, though JSON lacks it. The columns that need a number refuse both."""
+    return math.nan if name == "NaN" else name
+
+
+_lenient = json.JSONDecoder(parse_constant=_constant)
 
 
 def layout_of(path: Path) -> Layout | None:
@@ -63,7 +71,7 @@ def parse(line: str | bytes) -> dict[str, Any]:
         try:
             row = msgspec.json.decode(line)
         except msgspec.DecodeError:
-            row = json.loads(line, parse_constant=lambda _: None)
+            row = json.loads(line, parse_constant=_constant)
             msgspec.json.encode(row)  # refuses half of a surrogate pair
     except json.JSONDecodeError as error:
         raise ItemError(f"this is not one whole JSON object ({error.msg}: column {error.colno})") from None

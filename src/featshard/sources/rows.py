@@ -52,7 +52,9 @@ def to_item(row: Mapping[str, Any]) -> Item:
 
 
 def extra_columns(columns: Mapping[str, Any]) -> dict[str, Any] | None:
-    extra = {name: value for name, value in columns.items() if value is not None}
+    extra = {
+        name: value for name, value in columns.items() if value is not None and value == value
+    }  # NaN: absent
     for name, value in extra.items():
         if isinstance(value, dict | list) and _nests_deeper(value, MAX_NESTING):
             raise ItemError(f"`{name}` nests deeper than {MAX_NESTING} levels; flatten it")
@@ -91,13 +93,14 @@ def _part(source: object, default_id: str) -> Part:
         raise ItemError('it must be one recording, such as {"audio": "a.wav", "offset": 1.5}')
     if unknown := [name for name in source if name not in _PART_KEYS]:
         raise ItemError(f"unknown key `{unknown[0]}`. {suggest(unknown[0], _PART_KEYS)}")
-    gain = source.get("gain")
-    if gain is not None and not (type(gain) in (int, float) and 0 <= gain <= MAX_GAIN):
-        raise ItemError(f"`gain` is {gain!r:.60}; it must be a factor from 0 to {MAX_GAIN}, not decibels")
+    try:
+        gain = number(source, "gain", MAX_GAIN)
+    except ItemError as error:
+        raise ItemError(f"{error}: a factor, not decibels") from None
     if (offset := number(source, "offset") or 0.0) > MAX_ITEM_SECONDS:
         raise ItemError(f"`offset` is {offset:g}, over the limit of {MAX_ITEM_SECONDS:,}; it is in seconds")
     item = to_item({"id": default_id} | {name: source[name] for name in OWN_COLUMNS if name in source})
-    return Part(item, offset, 1.0 if gain is None else float(gain))
+    return Part(item, offset, 1.0 if gain is None else gain)
 
 
 def _text(row: Mapping[str, Any], name: str) -> str:
@@ -107,7 +110,7 @@ def _text(row: Mapping[str, Any], name: str) -> str:
     raise ItemError(f"`{name}` is {value!r:.60}; it must be text, in quotes")
 
 
-def number(row: Mapping[str, Any], name: str) -> float | None:
+def number(row: Mapping[str, Any], name: str, most: float = MAX_SECONDS) -> float | None:
     value = row.get(name)
     if value is None or value == "":
         return None
@@ -117,8 +120,8 @@ def number(row: Mapping[str, Any], name: str) -> float | None:
         found = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         found = math.nan
-    if not 0 <= found <= MAX_SECONDS:
-        raise ItemError(f"`{name}` is {value!r:.60}; it must be a number from 0 to {MAX_SECONDS:,.0f}")
+    if not 0 <= found <= most:
+        raise ItemError(f"`{name}` is {value!r:.60}; it must be a number from 0 to {most:,.0f}")
     return found
 
 

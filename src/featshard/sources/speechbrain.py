@@ -64,9 +64,9 @@ def _item(row: dict[str, Any]) -> Item:
 
 def _samples(row: dict[str, Any], name: str) -> int:
     value = row.get(name)
-    if not (match := re.fullmatch(r"(\d{1,15})(\.0*)?", str(value or 0))):
+    if not (match := re.fullmatch(r"(\d{1,15})(\.00?)?", str(value or 0))):
         raise ItemError(
-            f"`{'stop' if name == 'end' else name}` is {value!r:.60}, but SpeechBrain counts whole samples; "
-            "for a table in seconds, set `format: csv`"
+            f"`{'stop' if name == 'end' else name}` is {value!r:.60}, "
+            "but SpeechBrain counts samples, in plain digits; for a table in seconds, set `format: csv`"
         )
     return int(match[1])

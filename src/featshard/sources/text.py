@@ -58,7 +58,7 @@ def whole(path: Path, report: Report) -> str:
 def is_binary(path: Path) -> bool:
     with _open_bytes(path) as raw:
         start = raw.read(512)
-    return _encoding(start) == "utf-8" and (b"\0" in start or start.startswith((b"\xff\xfb", b"NIST_1A")))
+    return _encoding(start) == "utf-8" and len(re.findall(rb"[\0-\x08]", start)) > 8
 
 
 class _Legacy:

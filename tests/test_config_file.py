@@ -1,0 +1,48 @@
+"""The config as people save it, and its limits."""
+
+import pytest
+from corpora import record, write
+
+from featshard import config_file
+from featshard.errors import FeatshardError
+
+CONFIG = "# Zoë's takes\nsources:\n  train: café\nfeatures: {fbank: fbank}\n"
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_encodings(tmp_path, monkeypatch, encoding):
+    monkeypatch.chdir(tmp_path)
+    path = write(tmp_path / "c.yaml", CONFIG.replace("\n", "\r\n").encode(encoding))
+    assert config_file.load(path) == {"sources": {"train": "café"}, "features": {"fbank": "fbank"}}
+    handed = config_file.for_snakemake(path)
+    assert handed.read_text(encoding="utf-8").endswith(CONFIG)
+    assert config_file.original(handed) == path
+    assert (handed == path) == (encoding == "utf-8")
+
+
+def test_a_config_in_utf16_runs_with_paths_beside_it(project):
+    record(project.folder / "elsewhere/café/a.wav")
+    write(project.folder / "elsewhere/c.yaml", CONFIG.encode("utf-16"))
+    assert "train: 1 item" in project.command("run", "elsewhere/c.yaml", "-n").text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: 1\na: 2", "line 2: the key 'a' is given twice"),
+        ("sources:\n  007: x", "line 2: .*Put it in quotes"),
+        ("sources:\n\ttrain: x", "line 2: .*Replace its tabs"),
+        ("output:\xa0x\nb: 1", "no-break spaces"),
+        ("a: !!python/name:os.getcwd", "line 1: this is not valid YAML"),
+        ("a: " + "[" * 40 + "]" * 40, "nests deeper than 32"),
+        ("a: " + "[" * 100_000, "nests deeper than 32"),
+        ("a: &a [*a]", "nests deeper than 32"),
+        (BOMB, "over 100,000 values"),
+        ("#" * (2 << 20), "Is it a manifest"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_faults_are_named(tmp_path, content, message):
+    with pytest.raises(FeatshardError, match=message):
+        config_file.load(write(tmp_path / "c.yaml", content))
