@@ -81,7 +81,7 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
     cores = [] if has_executor else ["--cores", "all"]
     command = [
         "--configfile",
-        str(arguments.config),
+        str(config_file.for_snakemake(arguments.config)),
         "--snakefile",
         str(_bundle() / "Snakefile"),
         *cores,

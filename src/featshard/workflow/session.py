@@ -119,7 +119,7 @@ class Session:
         return [] if workflow.touch else targets
 
     def _config(self) -> config.Config:
-        files = [Path(path) for path in self._workflow.configfiles]
+        files = [config_file.original(Path(path)) for path in self._workflow.configfiles]
         for path in files:
             config_file.load(path)  # for its checks; Snakemake has already merged the values
         settings = config.parse(self._values, files[-1] if files else None)
