@@ -4,8 +4,9 @@ import os
 
 from featshard.errors import FeatshardError
 from featshard.store import Store
+from featshard.training.loader import Loader, loader
 
-__all__ = ["FeatshardError", "Store", "open"]
+__all__ = ["FeatshardError", "Loader", "Store", "loader", "open"]
 
 
 def open(path: str | os.PathLike[str]) -> Store:

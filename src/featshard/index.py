@@ -21,6 +21,8 @@ _FOOTER = struct.Struct("<QQI8s")  # the header's size and checksum, the format 
 _ITEM_FIELDS, _ARRAY_FIELDS = "dQIQ", "QQQQ"
 _SLOT = np.dtype([("hash", "<u8"), ("position", "<u8")])
 _IDS_PER_BUCKET = 16
+_CHECKSUM_SIZE = 8  # a row ends with the checksum of its other bytes
+_ROWS_PER_READ = 1 << 14
 
 
 class Header(msgspec.Struct):
@@ -54,7 +56,8 @@ class IndexWriter:
             fields = [entries[0].duration, offset, len(metadata), checksum(metadata)]
             for entry in entries:
                 fields += (entry.offset, entry.size, entry.checksum, entry.shape[0] if entry.shape else 0)
-            self._rows.write(self._row.pack(*fields))
+            packed = self._row.pack(*fields)
+            self._rows.write(packed + checksum(packed).to_bytes(_CHECKSUM_SIZE, "little"))
             self._hashes += id_hash(entries[0].id).to_bytes(8, "little")
             offset += self._file.write(metadata)
 
@@ -111,7 +114,7 @@ class Index:
         self._file = OpenFile(store / INDEX_FILE)
         self.header = self._read_header()
         self.count = sum(self.header.counts)
-        self._row = _row_struct(len(self.header.identities))
+        self._row = struct.Struct(_row_struct(len(self.header.identities)).format + "Q")
 
     @property
     def dataset(self) -> Mapping[str, Any]:
@@ -132,7 +135,21 @@ class Index:
 
     def row(self, position: int) -> Row:
         data = self._file.read(self.header.rows + position * self._row.size, self._row.size)
-        return Row(position, self._row.unpack(data))
+        if len(data) != self._row.size:
+            raise self._damaged()
+        fields = self._row.unpack(data)
+        if checksum(data[:-_CHECKSUM_SIZE]) != fields[-1]:
+            raise self._damaged()
+        return Row(position, fields)
+
+    def lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield every item's duration and its frame count in each feature, many items at a time."""
+        arrays = ("arrays", "<u8", (len(self.header.identities), len(_ARRAY_FIELDS)))
+        kind = np.dtype([("duration", "<f8"), ("metadata", "V20"), arrays, ("checksum", "<u8")])
+        for first in range(0, self.count, _ROWS_PER_READ):
+            size = min(_ROWS_PER_READ, self.count - first) * kind.itemsize
+            rows = np.frombuffer(self._file.read(self.header.rows + first * kind.itemsize, size), kind)
+            yield rows["duration"], rows["arrays"][:, :, -1].astype(np.int64)
 
     def metadata(self, row: Row) -> bytes:
         offset, size, expected = row.metadata
@@ -148,9 +165,10 @@ class Index:
         if not first <= last <= self.count:
             raise self._damaged()
         slots = self._file.read(self.header.slots + first * _SLOT.itemsize, (last - first) * _SLOT.itemsize)
-        for found, position in struct.iter_unpack("<QQ", slots):
-            if found == wanted:
-                if position >= self.count:
+        needle, place = wanted.to_bytes(8, "little"), -1
+        while (place := slots.find(needle, place + 1)) >= 0:
+            if place % _SLOT.itemsize == 0:
+                if (position := int.from_bytes(slots[place + 8 : place + 16], "little")) >= self.count:
                     raise self._damaged()
                 yield position
 

@@ -5,11 +5,14 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
+import xxhash
 import yaml
 
 from featshard import encodings, metadata
@@ -19,7 +22,8 @@ from featshard.index import Index, Row, require_known_format
 from featshard.shards import Tar, tar_path
 
 DATASET_FILE = "dataset.yaml"
-MAX_OPEN_TARS = 128
+MAX_OPEN_TARS = 128  # in one process, over all its stores
+_opened: deque[tuple["weakref.ref[Store]", tuple[str, int]]] = deque()
 
 
 def read_dataset_file(store: Path) -> dict[str, Any]:
@@ -51,9 +55,28 @@ class _Layout:
         self.fixed_shape = tuple(entry["shape"][self.varies :])
         self.hop: float | None = entry["hop"]
         self.sample_rate: int | None = entry["sample_rate"]
+        self.frame_shift = self.hop / self.sample_rate if self.hop and self.sample_rate else None
+        self.pad_value: float = entry["pad_value"]
+        self.is_plain = entry["encoding"] == "npy"  # the member ends with the array's own bytes
 
     def shape(self, frames: int) -> tuple[int, ...]:
         return (frames, *self.fixed_shape) if self.varies else self.fixed_shape
+
+
+class _OpenTar(Tar):
+    def read_apart(self, head: bytearray, body: memoryview, offset: int) -> bool:
+        """Fill two buffers from consecutive bytes, and tell whether the file had enough."""
+        done = os.preadv(self._descriptor, [head, body], offset) - len(head)
+        if 0 <= done < len(body):  # one call reads at most 2 GB
+            done += self.read_into(body[done:], offset + len(head) + done)
+        return done == len(body)
+
+    def will_read(self, offset: int, size: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            # Linux cuts each request down to the device's read-ahead size.
+            for start in range(offset, offset + size, 1 << 20):
+                length = min(1 << 20, offset + size - start)
+                os.posix_fadvise(self._descriptor, start, length, os.POSIX_FADV_WILLNEED)
 
 
 class Store:
@@ -73,7 +96,7 @@ class Store:
             for column, (name, entry) in enumerate(dataset["features"].items())
         }
         self._shard_ends = list(itertools.accumulate(self._index.header.counts))
-        self._tars: dict[tuple[str, int], Tar] = {}
+        self._tars: dict[tuple[str, int], _OpenTar] = {}
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -119,6 +142,30 @@ class Store:
         count = frames if duration is None else int((round(duration * rate) + hop // 2) // hop)
         return self._read_frames(item.row, layout, first, min(count, frames - first))
 
+    def read_sources(self, ids: Sequence[str], offsets: Sequence[float], feature: str) -> dict[str, Any]:
+        """Return the features of a mixture's sources, which start at `offsets` seconds into it.
+
+        They are ordered by start and then speaker. `source_feats` is their arrays, concatenated,
+        `source_feat_offsets` the first row of each, and `source_ids` their ids.
+        """
+        layout = self._layout(feature)
+        if isinstance(ids, str) or len(ids) == 0 or len(ids) != len(offsets):
+            raise ValueError(f"give a list of ids and one offset for each; got {ids!r} and {offsets!r}")
+        if not all(map(math.isfinite, offsets)):
+            raise ValueError(f"the offsets must be seconds; got {offsets!r}")
+        starts = sorted(
+            zip(map(float, offsets), map(self._lookup, ids), strict=True),
+            key=lambda source: (source[0], source[1]["speaker"]),
+        )
+        arrays = [self._read_whole(item.row, layout) for _, item in starts]
+        if not layout.varies:
+            arrays = [array[None] for array in arrays]
+        return {
+            "source_ids": [item["id"] for _, item in starts],
+            "source_feats": np.concatenate(arrays),
+            "source_feat_offsets": np.cumsum([0, *map(len, arrays[:-1])], dtype=np.int64),
+        }
+
     def extractor(self, feature: str, device: str = "cpu", **paths: str) -> Callable[..., np.ndarray]:
         """Return a function that computes `feature` for a new `(waveform, sample_rate)`, or a text.
 
@@ -151,40 +198,73 @@ class Store:
 
     def _at(self, position: int) -> "_Item":
         row = self._index.row(position)
-        return _Item(self, row, metadata.decode(self._index.metadata(row), self._columns))
+        return _Item(self, row, self._metadata(row))
+
+    def _metadata(self, row: Row) -> dict[str, Any]:
+        return metadata.decode(self._index.metadata(row), self._columns)
 
     def _find(self, item_id: str) -> "_Item | None":
-        items = map(self._at, self._index.candidates(item_id))
-        return next((item for item in items if item["id"] == item_id), None)
+        for position in self._index.candidates(item_id):
+            if (item := self._at(position)).metadata["id"] == item_id:
+                return item
+        return None
 
-    def _tar(self, position: int, feature: str) -> Tar:
+    def _tar(self, position: int, feature: str) -> _OpenTar:
         place = bisect.bisect_right(self._shard_ends, position)
         if (tar := self._tars.get((feature, place))) is None:
             header = self._index.header
             way_out = "If a run is updating the store, open it again afterwards; else run the workflow."
             try:
-                tar = Tar(tar_path(self.path / feature, header.shards[place]))
+                tar = _OpenTar(tar_path(self.path / feature, header.shards[place]))
             except ShardError as error:
                 raise ShardError(f"{error}. {way_out}") from None
             # Tars are replaced, never edited, so an open one that matched the index once always does.
             if tar.summary.identity != header.identities[feature][place]:
                 raise ShardError(f"{tar.path} has changed since this index was written. {way_out}")
-            for oldest in list(self._tars)[: max(0, len(self._tars) + 1 - MAX_OPEN_TARS)]:
-                self._tars.pop(oldest, None)
             self._tars[feature, place] = tar
+            _opened.append((weakref.ref(self), (feature, place)))
+            while len(_opened) > MAX_OPEN_TARS:
+                reference, oldest = _opened.popleft()
+                if (owner := reference()) is not None:
+                    owner._tars.pop(oldest, None)
         return tar
 
-    def _read_whole(self, row: Row, layout: _Layout) -> np.ndarray:
-        offset, size, expected, frames = row.array(layout.column)
+    def _will_read(self, first: Row, last: Row, layout: _Layout) -> None:
+        """Have the system fetch a run of items in one sweep, if they lie in one tar."""
+        if (tar := self._tar(first.position, layout.name)) is self._tar(last.position, layout.name):
+            start, (offset, size, _, _) = first.array(layout.column)[0], last.array(layout.column)
+            tar.will_read(start, offset + size - start)
+
+    def _read_member(self, row: Row, layout: _Layout) -> np.ndarray:
+        offset, size, expected, _ = row.array(layout.column)
         data = self._read_bytes(row, layout, offset, size)
         if checksum(data.data) != expected:
             raise self._damaged(row, layout)
-        return layout.encoding.decode(data, layout.dtype, layout.shape(frames))
+        return data
+
+    def _read_whole(self, row: Row, layout: _Layout) -> np.ndarray:
+        data, shape = self._read_member(row, layout), layout.shape(row.array(layout.column)[3])
+        if layout.is_plain:
+            return np.ndarray(shape, layout.dtype, data, len(data) - math.prod(shape) * layout.dtype.itemsize)
+        return layout.encoding.decode(data, layout.dtype, shape)
+
+    def _read_into(self, row: Row, layout: _Layout, out: np.ndarray) -> None:
+        """Read a whole array into `out`, which is contiguous; with no copy where the types agree."""
+        if not (layout.is_plain and out.dtype == layout.dtype and out.size):
+            out[...] = self._read_whole(row, layout)
+            return
+        offset, size, expected, _ = row.array(layout.column)
+        head, body = bytearray(size - out.nbytes), out.reshape(-1).view(np.uint8).data
+        is_complete = self._tar(row.position, layout.name).read_apart(head, body, offset)
+        hasher = xxhash.xxh3_64(head)
+        hasher.update(body)
+        if not is_complete or hasher.intdigest() != expected:
+            raise self._damaged(row, layout)
 
     def _read_frames(self, row: Row, layout: _Layout, first: int, count: int) -> np.ndarray:
         offset, size, _, frames = row.array(layout.column)
         frame_size = layout.encoding.frame_size(size, layout.dtype, layout.shape(frames))
-        if frame_size is None:  # compressed
+        if frame_size is None or count == frames:  # compressed, or whole and so checked
             return self._read_whole(row, layout)[first : first + count]
         data = self._read_bytes(
             row, layout, offset + size - (frames - first) * frame_size, count * frame_size
@@ -218,21 +298,21 @@ class _Item(Mapping[str, Any]):
     """An item's metadata, and its arrays, which are read at each use."""
 
     def __init__(self, store: Store, row: Row, values: dict[str, Any]) -> None:
-        self._store, self.row, self._values = store, row, values
+        self._store, self.row, self.metadata = store, row, values
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._values:
-            return self._values[name]
+        if name in self.metadata:
+            return self.metadata[name]
         return self._store._read_whole(self.row, self._store._layouts[name])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values or name in self._store._layouts
+        return name in self.metadata or name in self._store._layouts
 
     def __iter__(self) -> Iterator[str]:
-        return itertools.chain(self._values, self._store.features)
+        return itertools.chain(self.metadata, self._store.features)
 
     def __len__(self) -> int:
-        return len(self._values) + len(self._store.features)
+        return len(self.metadata) + len(self._store.features)
 
     def __repr__(self) -> str:
-        return f"<item {self._values}; {', '.join(self._store.features)}>"
+        return f"<item {self.metadata}; {', '.join(self._store.features)}>"

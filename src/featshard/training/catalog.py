@@ -1,0 +1,128 @@
+"""The items that a loader draws from, in a dozen bytes each. It reads the indexes, and no array."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from featshard.errors import FeatshardError, plural
+from featshard.store import Store, _Layout
+from featshard.training.crop import Crop
+from featshard.training.options import Options
+
+Where = Callable[[Mapping[str, Any]], bool]
+_NO_CAP = 2**31 - 1
+
+
+class Catalog:
+    """Numbers the chosen items of all stores in turn, and holds the position, length and cap of each."""
+
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        options: Options,
+        duration_range: tuple[float | None, float | None] | None,
+        where: Where | None,
+    ) -> None:
+        self._options = options
+        layouts = _agreed_layouts(stores, options.features)
+        self._varying = next((layout for layout in layouts if layout.varies), None)
+        self._timed = next((layout for layout in layouts if layout.sample_rate), None)
+        if options.max_frames and not self._varying:
+            raise ValueError("`max_frames` needs a feature whose length varies. Use `max_items`.")
+        if options.max_samples and not self._timed:
+            raise ValueError("`max_samples` needs a feature made from audio. Use `max_duration`.")
+        self.crop = Crop(options.crop, layouts) if options.crop else None
+
+        total = sum(map(len, stores))
+        positions = np.empty(total, np.min_scalar_type(total))  # as if the stores were joined end to end
+        lengths, caps = np.empty(total, np.float32), np.empty(total, np.int32)
+        self.counts: list[int] = []
+        self.firsts = np.cumsum([0, *map(len, stores)])
+        end = 0
+        for store, first in zip(stores, self.firsts, strict=False):
+            for chosen, durations, frames in _choose(store, duration_range, where):
+                places = slice(end, end := end + len(chosen))
+                positions[places] = chosen + first
+                lengths[places], caps[places] = self._measure(store, durations, frames)
+            self.counts.append(end - sum(self.counts))
+        self.positions, self.lengths, self.caps = positions[:end], lengths[:end], caps[:end]
+        self._check_counts(stores)
+        self._warn_of_oversized(stores)
+        np.maximum(self.caps, 1, out=self.caps)
+
+    def _measure(self, store: Store, durations: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the length to sort by, and how many items as long as each one fit in a batch."""
+        options = self._options
+        lengths = durations = np.minimum(durations, options.crop or np.inf)
+        if self._varying:
+            lengths = frames[:, store._layout(self._varying.name).column]
+            if self.crop and self._varying.name in self.crop.frames:
+                lengths = np.minimum(lengths, self.crop.frames[self._varying.name])
+        samples = np.rint(durations * ((self._timed and self._timed.sample_rate) or 0))
+        caps = np.full(len(durations), min(options.max_items or _NO_CAP, _NO_CAP), np.float64)
+        budgets = (options.max_duration, options.max_frames, options.max_samples)
+        for budget, costs in zip(budgets, (durations, lengths, samples), strict=True):
+            if budget:  # the margin keeps ten items of 0.1 s within 1 s
+                np.fmin(caps, np.floor(budget / np.maximum(costs, 1e-9) * (1 + 1e-12)), out=caps)
+        return lengths, caps
+
+    def _check_counts(self, stores: Sequence[Store]) -> None:
+        weights = self._options.weights or [not any(self.counts)] * len(stores)
+        for store, count, weight in zip(stores, self.counts, weights, strict=True):
+            if weight and not count:
+                raise FeatshardError(
+                    f"none of the {plural(len(store), 'item')} of {store.path} is left to load. "
+                    "Loosen `duration_range` or `where`."
+                )
+
+    def _warn_of_oversized(self, stores: Sequence[Store]) -> None:
+        if count := np.count_nonzero(self.caps == 0):
+            position = int(self.positions[self.caps.argmin()])
+            number = int(np.searchsorted(self.firsts, position, "right")) - 1
+            item = stores[number][position - self.firsts[number]]
+            warnings.warn(
+                f"{plural(int(count), 'item')} over the batch's budget will come alone, such as "
+                f"{item['id']!r} ({item['duration']:.1f} s). Raise the budget, or use `crop` or "
+                "`duration_range`.",
+                stacklevel=5,
+            )
+
+
+def _choose(
+    store: Store, duration_range: tuple[float | None, float | None] | None, where: Where | None
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield the positions, durations and frame counts of the items that pass the filters."""
+    shortest, longest = duration_range or (None, None)
+    first = 0
+    for durations, frames in store._index.lengths():
+        outside = (durations < (shortest or 0)) | (durations > (np.inf if longest is None else longest))
+        chosen = np.flatnonzero(~outside)
+        if where:
+            rows = map(store._index.row, (chosen + first).tolist())
+            chosen = chosen[np.fromiter((bool(where(store._metadata(row))) for row in rows), bool)]
+        yield chosen + first, durations[chosen], frames[chosen]
+        first += len(durations)
+
+
+def _agreed_layouts(stores: Sequence[Store], features: Sequence[str]) -> list[_Layout]:
+    """Return the first store's layouts, once sure that the others' arrays can share a batch with them."""
+    layouts = [[store._layout(name) for name in features] for store in stores]
+    for name in features:
+        first = stores[0].info["features"][name]
+        for store in stores[1:]:
+            other = store.info["features"][name]
+            for key in ("dtype", "shape", "hop", "sample_rate"):
+                if first[key] != other[key]:
+                    raise FeatshardError(
+                        f"{name!r} has {key} {first[key]} in {stores[0].path} but {other[key]} in "
+                        f"{store.path}. Extract both with the same settings."
+                    )
+            if first["recipe"] != other["recipe"]:
+                warnings.warn(
+                    f"{name!r} was made with other settings in {store.path} than in {stores[0].path}; "
+                    "compare their dataset.yaml.",
+                    stacklevel=5,
+                )
+    return layouts[0]

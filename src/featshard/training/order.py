@@ -1,0 +1,156 @@
+"""One epoch's batches for all ranks: a pure function of the items' lengths, the seed and the epoch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from featshard.errors import FeatshardError, plural
+from featshard.training.options import Options
+
+_JITTER = 0.01  # of the lengths, when sorting: the same items then do not meet in every epoch
+_BUFFER_IN_STORED_ORDER = 4  # batches; with nothing to mix, the buffer only reads ahead
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Batches as slices of `order`. Those of one window are read together."""
+
+    order: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+    windows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def batch(self, step: int) -> np.ndarray:
+        return self.order[self.starts[step] : self.starts[step] + self.sizes[step]]
+
+    def select(self, steps: np.ndarray | slice) -> "Plan":
+        return Plan(self.order, self.starts[steps], self.sizes[steps], self.windows[steps])
+
+    def share(self, rank: int, world_size: int) -> "Plan":
+        """Return a rank's batches. They are neighbours, so that ranks seldom read the same window."""
+        steps = len(self) // world_size
+        own = self.select(slice(rank * steps, (rank + 1) * steps))
+        starts = np.cumsum(own.sizes) - own.sizes
+        places = np.repeat(own.starts - starts, own.sizes)
+        places += np.arange(len(places))
+        return Plan(self.order[places], starts, own.sizes.copy(), own.windows.copy())
+
+
+def plan_epoch(
+    lengths: np.ndarray, caps: np.ndarray, counts: Sequence[int], options: Options, epoch: int
+) -> Plan:
+    """Plan an epoch of the stores with `counts` items. An item's cap is the size of its largest batch."""
+    random = np.random.default_rng([options.seed, epoch])
+    order = _draw(counts, options, random)
+    if options.shuffle:
+        order = _shuffle_runs(order, options.run_length, random)
+    plan = _cut_windows(order, lengths, caps, options, random)
+    if options.shuffle:
+        steps = random.permutation(len(plan))
+        if options.streaming:
+            steps = steps[np.argsort(plan.windows[steps], kind="stable")]
+        plan = plan.select(steps)
+    return _even_out(plan, options)
+
+
+def _draw(counts: Sequence[int], options: Options, random: np.random.Generator) -> np.ndarray:
+    """Return the epoch's items. With weights, each store gives whole passes and a random part of one."""
+    total = sum(counts)
+    everything = np.arange(total, dtype=np.min_scalar_type(total))
+    if options.weights is None:
+        return everything
+    marks = np.rint(np.cumsum([0, *options.weights]) * total / sum(options.weights)).astype(np.int64)
+    parts = []
+    for own, wanted in zip(np.split(everything, np.cumsum(counts)[:-1]), np.diff(marks), strict=True):
+        if wanted:
+            passes, rest = divmod(wanted, len(own))
+            parts += [np.tile(own, passes), np.sort(_shuffle_runs(own, options.run_length, random)[:rest])]
+    return np.concatenate(parts)
+
+
+def _shuffle_runs(items: np.ndarray, run: int, random: np.random.Generator) -> np.ndarray:
+    items = np.roll(items, random.integers(len(items)))  # the runs start elsewhere in each epoch
+    if run == 1:
+        random.shuffle(items)
+    else:
+        runs = items[: len(items) - len(items) % run].reshape(-1, run)
+        runs[:] = runs[random.permutation(len(runs))]
+    return items
+
+
+def _cut_windows(
+    order: np.ndarray, lengths: np.ndarray, caps: np.ndarray, options: Options, random: np.random.Generator
+) -> Plan:
+    """Cut `order` into batches, rearranging it within each window. Leftovers join the next window."""
+    buffer = options.buffer_batches if options.shuffle or options.bucket else _BUFFER_IN_STORED_ORDER
+    expected = np.reciprocal(caps[order], dtype=np.float32).sum(dtype=np.float64)
+    count = max(1, round(float(expected) / buffer))
+    sizes, first = [], 0
+    for window in range(count):
+        end = len(order) * (window + 1) // count
+        items = order[first:end]
+        if options.shuffle:
+            random.shuffle(items)
+        if options.bucket:
+            jitter = random.uniform(1 - _JITTER, 1 + _JITTER, len(items)) if options.shuffle else 1
+            items[:] = items[np.argsort(lengths[items] * jitter, kind="stable")]
+        found = _full_batches(caps[items])
+        if options.bucket and options.shuffle:
+            # Cut from both ends towards a random place, or the longest would always be left over.
+            found = found[: random.integers(len(found) + 1)]
+            rest = items[sum(found) :]
+            rest[:] = rest[::-1].copy()
+            found += _full_batches(caps[rest])
+        first += sum(found)
+        if window == count - 1 and first < end and not options.drop_last:
+            found.append(end - first)
+        sizes.append(np.array(found, np.int64))
+    flat = np.concatenate(sizes)
+    windows = np.repeat(np.arange(count, dtype=np.int32), list(map(len, sizes)))
+    return Plan(order, np.cumsum(flat) - flat, flat, windows)
+
+
+def _full_batches(caps: np.ndarray) -> list[int]:
+    """Return the sizes of the batches that these items fill in turn. The rest fit in one more."""
+    sizes, size, limit = [], 0, 0
+    for cap in caps.tolist():
+        if size >= cap:
+            sizes.append(size)
+            size = 0
+        if size == 0 or cap < limit:
+            limit = cap
+        size += 1
+        if size == limit:
+            sizes.append(size)
+            size = 0
+    return sizes
+
+
+def _even_out(plan: Plan, options: Options) -> Plan:
+    """Return a plan with as many batches for each rank."""
+    ranks = options.world_size
+    if options.drop_last:
+        if len(plan) < ranks:
+            raise FeatshardError(
+                f"{plural(len(plan.order), 'item')} do not fill one batch for each of "
+                f"{plural(ranks, 'rank')}. Lower the batch size, or remove `drop_last`."
+            )
+        return plan.select(slice(len(plan) - len(plan) % ranks))
+    missing = -len(plan) % ranks
+    if len(plan) + missing > len(plan.order):
+        raise FeatshardError(
+            f"{plural(len(plan.order), 'item')} cannot give {ranks} ranks the same number of batches "
+            "without repeating one. Raise the batch size, use fewer ranks, or pass `drop_last=True`."
+        )
+    for _ in range(missing):
+        step = int(plan.sizes.argmax())
+        plan = plan.select(np.insert(np.arange(len(plan)), step, step))
+        half = plan.sizes[step] // 2
+        plan.sizes[step] = half
+        plan.starts[step + 1] += half
+        plan.sizes[step + 1] -= half
+    return plan
