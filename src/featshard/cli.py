@@ -50,6 +50,14 @@ def _parser() -> argparse.ArgumentParser:
     verify = add("verify", "Reread every byte of a store, and mark what is damaged.", "results/train")
     verify.add_argument("store", type=Path)
     verify.set_defaults(command=_verify)
+
+    export = add("export", "Copy a store into another tool's layout.", "results/train shar --format shar")
+    export.add_argument("store", type=Path)
+    export.add_argument("out", type=Path, help="the folder to write")
+    export.add_argument("--format", required=True, choices=["shar", "hdf5", "webdataset", "jasper"])
+    export.add_argument("--features", nargs="+", metavar="NAME", help="just these; by default, all")
+    export.add_argument("--overwrite", action="store_true", help="replace the files of an earlier export")
+    export.set_defaults(command=_export)
     return parser
 
 
@@ -127,3 +135,10 @@ def _verify(arguments: argparse.Namespace) -> int:
         )
     print(f"Damaged: {len(damaged):,} of {plural(files, 'file')}. {way_out}")
     return 1
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from featshard.export import export
+
+    print(export(arguments.store, arguments.out, arguments.format, arguments.features, arguments.overwrite))
+    return 0

@@ -17,6 +17,7 @@ import yaml
 
 from featshard import encodings, metadata
 from featshard.errors import FeatshardError, ShardError, suggest
+from featshard.extras import optional
 from featshard.files import checksum
 from featshard.index import Index, Row, require_known_format
 from featshard.shards import Tar, tar_path
@@ -175,6 +176,22 @@ class Store:
 
         return StoredExtractor(feature, self.info["features"][self._layout(feature).name], device, paths)
 
+    def to_lhotse(self, features: str | Sequence[str] | None = None) -> Any:
+        """Return a lazy Lhotse `CutSet` that reads its arrays from this store. See docs/toolkits.md."""
+        optional("lhotse", "lhotse", "to_lhotse")
+        from featshard.toolkits.lhotse import _cut_set
+
+        return _cut_set(self, self._chosen(features))
+
+    def add_to_speechbrain(
+        self, dataset: Any, features: str | Sequence[str] | None = None, *, key: str = "id"
+    ) -> None:
+        """Add features to a `DynamicItemDataset` as dynamic items. Its field `key` holds the item's id."""
+        optional("torch", "speechbrain", "add_to_speechbrain")
+        from featshard.toolkits.speechbrain import add_items
+
+        add_items(dataset, self, self._chosen(features), key)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.info["digest"])
 
@@ -185,6 +202,12 @@ class Store:
         if feature not in self._layouts:
             raise KeyError(f"{self.path} has no feature {feature!r}. {suggest(feature, self._layouts)}")
         return self._layouts[feature]
+
+    def _chosen(self, features: str | Sequence[str] | None) -> tuple[str, ...]:
+        if features is None:
+            return self.features
+        names = [features] if isinstance(features, str) else dict.fromkeys(features)
+        return tuple(self._layout(name).name for name in names)
 
     def _lookup(self, key: str | SupportsIndex) -> "_Item":
         if isinstance(key, str):

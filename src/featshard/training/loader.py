@@ -57,13 +57,11 @@ def loader(
         raise ValueError("the loader needs a store")
     if weights is not None and len(weights) != len(stores):
         raise ValueError(f"give one weight for each of the {len(stores)} stores, not {len(weights)}")
-    if features is None:
-        features = stores[0].features
     rank, world_size = _place_in_job(rank, world_size)
     require_count("num_workers", num_workers, 0)
     require_count("read_threads", read_threads, 1)
     options = Options(
-        features=(features,) if isinstance(features, str) else tuple(features),
+        features=stores[0]._chosen(features),
         max_duration=max_duration,
         max_frames=max_frames,
         max_samples=max_samples,

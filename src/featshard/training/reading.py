@@ -43,8 +43,7 @@ class BatchReader:
         keys += ["crop_start"] * bool(crop) + ["store_index"] * (len(stores) > 1)
         if twice := {key for key in keys if keys.count(key) > 1}:
             raise ValueError(
-                f"a batch would hold two things named {min(twice)!r}. List each feature once, or rename "
-                "the feature or column."
+                f"a batch would hold two things named {min(twice)!r}. Rename the feature or the column."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:

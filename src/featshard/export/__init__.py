@@ -1,0 +1,23 @@
+"""Copies of a store in other tools' layouts: one file per format."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from featshard.errors import FeatshardError, plural
+from featshard.store import Store
+
+
+def export(path: Path, out: Path, kind: str, features: Sequence[str] | None, overwrite: bool) -> str:
+    """Write the export, and return what to tell the user."""
+    store = Store(path)
+    try:
+        chosen = store._chosen(features)
+    except KeyError as error:
+        raise FeatshardError(error.args[0]) from None
+    if out.resolve().is_relative_to(store.path.resolve()):
+        raise FeatshardError(f"{out} lies inside the store, which runs rewrite. Choose a folder outside it.")
+    if out.exists() and not out.is_dir():
+        raise FeatshardError(f"{out} is a file. Give a folder to export into.")
+    notes = importlib.import_module(f"{__name__}.{kind}").write(store, out, chosen, overwrite)
+    return "\n".join([f"Exported {plural(len(store), 'item')} to {out}", *notes])

@@ -1,0 +1,48 @@
+"""What the formats share: a folder that is filled only on success, shards, tar members and names."""
+
+import io
+import re
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from featshard.errors import FeatshardError
+from featshard.store import Store, _Item
+
+
+@contextmanager
+def staged(out: Path, pattern: str, overwrite: bool) -> Iterator[Path]:
+    """Yield a folder to write in. On success its files replace those of `out` that match `pattern`."""
+    out.mkdir(parents=True, exist_ok=True)
+    earlier = sorted(path for path in out.iterdir() if re.fullmatch(pattern, path.name))
+    if earlier and not overwrite:
+        raise FeatshardError(f"{earlier[0]} exists. Choose another folder, or pass --overwrite.")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        yield Path(scratch)
+        for path in earlier:  # a reader would take a longer export's last shards for this one's
+            path.unlink()
+        for path in sorted(Path(scratch).iterdir()):
+            path.replace(out / path.name)
+
+
+def shards(store: Store) -> Iterator[Iterator[_Item]]:
+    """Yield the items of each shard, and report progress on a large store."""
+    ends = store._shard_ends
+    for number, (first, end) in enumerate(zip([0, *ends], ends, strict=False), 1):
+        yield map(store._at, range(first, end))
+        if number % 100 == 0:
+            print(f"{number:,} of {len(ends):,} shards exported", file=sys.stderr)
+
+
+def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    info = tarfile.TarInfo(name)
+    info.size = len(data)
+    tar.addfile(info, io.BytesIO(data))
+
+
+def name_of(item_id: str) -> str:
+    """Return an id as one part of a path. `urllib.parse.unquote` gives the id back."""
+    return re.sub(r"[%/\\\x00-\x1f\x7f]|^\.", lambda match: f"%{ord(match[0]):02X}", item_id)

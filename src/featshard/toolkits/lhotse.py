@@ -1,0 +1,175 @@
+"""A store as a lazy Lhotse CutSet. Importing this module lets Lhotse read the arrays of such cuts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from lhotse import AudioSource, CutSet, Features, MonoCut, Recording, SupervisionSegment
+from lhotse.array import Array, TemporalArray, seconds_to_frames
+from lhotse.features.io import FeaturesReader, register_reader
+from lhotse.lazy import Dillable, LazyIteratorChain
+from lhotse.utils import compute_num_frames
+
+from featshard.errors import FeatshardError
+from featshard.store import Store, _Item, _Layout
+
+__all__: list[str] = []
+
+_STORAGE = "featshard"
+# Lhotse looks a `type` up to mix features.
+_TYPES = {"fbank": "kaldi-fbank", "mfcc": "kaldi-mfcc", "whisper_mel": "whisper-fbank"}
+_stores: dict[str, Store] = {}
+
+
+class _StorePath(str):
+    """Unpickling one imports this module, so a spawned worker that gets a cut also has the reader."""
+
+
+def _find(path: str, key: str) -> tuple[Store, _Item, _Layout]:
+    """Look a key up. It holds the id and no offset, so that saved cuts outlive a store's growth."""
+    name, recipe, item_id = key.split("/", 2)
+    if path not in _stores:
+        _stores[path] = Store(path)
+    store = _stores[path]
+    item = store._find(item_id)
+    if item is None or store.info["features"].get(name, {}).get("recipe") != recipe:
+        raise FeatshardError(
+            f"{path} no longer holds {name!r} of {item_id!r} as the cut describes it. Call `to_lhotse` again."
+        )
+    return store, item, store._layout(name)
+
+
+def _read(path: str, key: str, first: int, end: int | None) -> np.ndarray:
+    store, item, layout = _find(path, key)
+    if layout.varies:
+        first, end, _ = slice(first, end).indices(item.row.array(layout.column)[3])
+        array = store._read_frames(item.row, layout, first, max(0, end - first))
+    else:
+        array = np.atleast_1d(store._read_whole(item.row, layout))  # Lhotse slices every array
+    # Lhotse mixes in the array's own type, and torch can do little with uint16.
+    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+
+
+@register_reader
+class _Reader(FeaturesReader):
+    name = _STORAGE
+
+    def __init__(self, storage_path: str, *args: Any, **kwargs: Any) -> None:
+        self._path = str(storage_path)
+
+    def read(
+        self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None
+    ) -> np.ndarray:
+        return _read(self._path, key, left_offset_frames, right_offset_frames)
+
+
+class _StoredAudio(AudioSource):
+    def load_audio(self, offset: float = 0.0, duration: float | None = None, **_: Any) -> np.ndarray:
+        path, _separator, key = self.source.partition("\0")
+        rate = _find(path, key)[2].sample_rate or 0
+        first = round(offset * rate)
+        return _read(path, key, first, None if duration is None else first + round(duration * rate))[None]
+
+    @property
+    def format(self) -> str:
+        return "wav"
+
+
+class _Cuts(Dillable):
+    """Makes each item's cut when it is asked for."""
+
+    def __init__(self, store: Store, features: Sequence[str]) -> None:
+        self.store, self._path = store, _StorePath(store.path)
+        layouts = [store._layout(name) for name in features]
+        self._entries = store.info["features"]
+        audio = [layout for layout in layouts if self._entries[layout.name]["extractor"] == "audio"]
+        matrices = [
+            layout
+            for layout in layouts
+            if layout.varies and len(layout.fixed_shape) == 1 and isinstance(layout.hop, int)
+        ]
+        floats = [layout for layout in matrices if layout.dtype.kind == "f"]
+        self.recording = audio[0] if audio else None
+        # A valid cut has features or a recording, so tokens stand in where there is nothing else.
+        self.main = next(iter(floats or ([] if audio else matrices)), None)
+        self.custom = [layout for layout in layouts if layout not in (self.recording, *floats[:1])]
+        for layout in self.custom:
+            if hasattr(MonoCut, layout.name) or layout.name in {field.name for field in fields(MonoCut)}:
+                raise FeatshardError(
+                    f"Lhotse's cuts have their own {layout.name!r}. Rename that feature, or leave it out."
+                )
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __add__(self, other: Any) -> LazyIteratorChain:
+        return LazyIteratorChain(self, other)
+
+    def __iter__(self) -> Iterator[MonoCut]:
+        return map(self.cut, map(self.store._at, range(len(self.store))))
+
+    def cut(self, item: _Item) -> MonoCut:
+        extra = dict(item.metadata)
+        item_id, text, speaker, duration = map(extra.pop, ("id", "text", "speaker", "duration"))
+        features = self._features(item, self.main) if self.main else None
+        duration = features.duration if features else duration
+        supervision = SupervisionSegment(
+            item_id, item_id, 0.0, duration, text=text, speaker=speaker or None,
+            language=extra.pop("language", None) or None, gender=extra.pop("gender", None) or None,
+            custom=extra or None,
+        )  # fmt: skip
+        return MonoCut(
+            id=item_id,
+            start=0.0,
+            duration=duration,
+            channel=0,
+            supervisions=[supervision],
+            features=features,
+            recording=self._recording(item, self.recording) if self.recording else None,
+            custom={layout.name: self._array(item, layout, duration) for layout in self.custom} or None,
+        )
+
+    def _key(self, item: _Item, layout: _Layout) -> str:
+        return f"{layout.name}/{self._entries[layout.name]['recipe']}/{item['id']}"
+
+    def _features(self, item: _Item, layout: _Layout) -> Features:
+        frames, duration = item.row.array(layout.column)[3], item.row.duration
+        if compute_num_frames(duration, layout.frame_shift, layout.sample_rate) != frames:
+            # Lhotse counts frames from the duration, and would repeat or drop one to match.
+            duration = frames * (layout.frame_shift or 0)
+        extractor = self._entries[layout.name]["extractor"]
+        return Features(
+            type=_TYPES.get(extractor, extractor),
+            num_frames=frames,
+            num_features=layout.fixed_shape[0],
+            frame_shift=layout.frame_shift,
+            sampling_rate=layout.sample_rate,
+            start=0.0,
+            duration=duration,
+            storage_type=_STORAGE,
+            storage_path=self._path,
+            storage_key=self._key(item, layout),
+            recording_id=item["id"],
+            channels=0,
+        )
+
+    def _recording(self, item: _Item, layout: _Layout) -> Recording:
+        samples, rate = item.row.array(layout.column)[3], layout.sample_rate or 1
+        source = _StoredAudio(_STORAGE, [0], f"{self._path}\0{self._key(item, layout)}")
+        return Recording(item["id"], [source], rate, samples, samples / rate)
+
+    def _array(self, item: _Item, layout: _Layout, duration: float) -> Array | TemporalArray:
+        frames, shift = item.row.array(layout.column)[3], layout.frame_shift
+        # Lhotse's validation compares the shape with an array's, so it must be a tuple.
+        array = Array(_STORAGE, self._path, self._key(item, layout), layout.shape(frames) or (1,))
+        if not (shift and layout.varies):
+            return array
+        if seconds_to_frames(duration, shift) < frames:
+            shift = duration / frames  # or Lhotse would drop the last frame
+        return TemporalArray(array, temporal_dim=0, frame_shift=shift, start=0.0)
+
+
+def _cut_set(store: Store, features: Sequence[str]) -> CutSet:
+    _stores[str(store.path)] = store  # one opened earlier may be out of date
+    return CutSet(_Cuts(store, features))
