@@ -173,10 +173,8 @@ def main() -> None:
         store = open_store(arguments.path, scratch, arguments.items)
         expected = checksums(item[feature] for item in store)
         print(f"{len(store):,} items, {store.info['features'][feature]['bytes'] / 1e6:,.0f} MB of {feature}")
-        print(
-            f"padding in batches of {BATCH_SECONDS} s: "
-            f"{padding(store, feature, False):.1%} by random access, {padding(store, feature, True):.1%} streaming"
-        )
+        shuffled, streamed = padding(store, feature, False), padding(store, feature, True)
+        print(f"padding at {BATCH_SECONDS} s a batch: {shuffled:.1%} random, {streamed:.1%} streaming")
         readers = streaming_readers(store, feature, scratch), random_readers(store, feature, scratch)
         compare("streaming", readers[0], expected, 3, arguments.rounds)
         compare("random reads by id", readers[1], expected, 2, arguments.rounds)

@@ -153,6 +153,20 @@ def damage(store, item_id):
         path.write_bytes(path.read_bytes().replace(needle, bytes(len(needle))))
 
 
+def test_streaming_reads_each_tar_from_front_to_back(store, monkeypatch):
+    reads, preadv = {}, os.preadv
+
+    def record(descriptor, buffers, offset):
+        reads.setdefault(descriptor, []).append(offset)
+        return preadv(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", record)
+    found = ids(featshard.loader(store, "fbank", max_items=4, streaming=True, read_threads=1))
+    assert found[0] != ["u0", "u1", "u2", "u3"]
+    assert [len(offsets) for offsets in reads.values()] == [12, 11]
+    assert all(offsets == sorted(offsets) for offsets in reads.values())
+
+
 def test_a_foreign_state_is_refused(store, project):
     state = featshard.loader(store, "fbank", max_items=3).state_dict()
     for source, options, message in [

@@ -11,6 +11,7 @@ import torch
 import webdataset
 from helpers import Project
 from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
+from lhotse.dataset.collation import collate_custom_field
 from training_helpers import torchrun, varied_store
 
 from featshard import FeatshardError
@@ -71,8 +72,9 @@ def test_lhotse_cuts_and_mixes_as_it_does_its_own_features(store):
     np.testing.assert_allclose(mixed[:40], expected, atol=1e-4)
 
 
-def test_lhotse_trains_from_the_view(store):
-    sampler = DynamicBucketingSampler(store.to_lhotse("fbank"), max_duration=4, num_buckets=2, shuffle=True)
+@pytest.mark.parametrize("features", ["fbank", None])
+def test_lhotse_trains_from_the_view(store, features):
+    sampler = DynamicBucketingSampler(store.to_lhotse(features), max_duration=4, num_buckets=2, shuffle=True)
     dataset, seen = K2SpeechRecognitionDataset(return_cuts=True), []
     for batch in torch.utils.data.DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=1):
         for cut, row in zip(batch["supervisions"]["cut"], batch["inputs"], strict=True):
@@ -80,6 +82,13 @@ def test_lhotse_trains_from_the_view(store):
             expected = store[seen[-1]]["fbank"]
             np.testing.assert_array_equal(row[: len(expected)], expected)
     assert sorted(seen) == sorted(item["id"] for item in store)
+
+
+def test_lhotse_collates_a_custom_field(store):
+    cuts = store.to_lhotse(["fbank", "tokens"]).to_eager()
+    padded, lengths = collate_custom_field(cuts, "tokens", pad_value=0)
+    for row, length, item in zip(padded, lengths, store, strict=True):
+        np.testing.assert_array_equal(row[:length], item["tokens"])
 
 
 def test_a_cut_loads_in_a_fresh_process_as_in_a_spawned_worker(store):

@@ -267,7 +267,7 @@ class Store:
 
     def _read_whole(self, row: Row, layout: _Layout) -> np.ndarray:
         data, shape = self._read_member(row, layout), layout.shape(row.array(layout.column)[3])
-        if layout.is_plain:
+        if layout.is_plain:  # spares the general route's calls, which count in a random read
             return np.ndarray(shape, layout.dtype, data, len(data) - math.prod(shape) * layout.dtype.itemsize)
         return layout.encoding.decode(data, layout.dtype, shape)
 
