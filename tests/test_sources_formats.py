@@ -120,6 +120,8 @@ def test_kaldi_joins_unsorted_files(tmp_path):
         "'spare' is not in segments",
         "'lost' is not in segments",
     ]
+    write(data / "text", "")
+    assert Corpus(data).reader.notes == [f"{data}/text lacks some utterances; their `text` is empty"]
     write(data / "segments", "a gone 0 1\nb rec 2 1\nc rec\n")
     with pytest.raises(FeatshardError, match=r"(?s)3 problems.*line 1: the recording 'gone'.*line 2.*line 3"):
         Corpus(data)

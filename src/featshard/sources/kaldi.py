@@ -50,7 +50,7 @@ def _items(scp: Path, source: SourceSettings, report: Report) -> Iterator[Locate
             key, audio = pair
             row: dict[str, Any] = {"id": key, "text": texts.get(key), "speaker": speakers.get(key)}
             for name, lookup in (("text", texts), ("speaker", speakers)):
-                if lookup.size and row[name] is None:
+                if row[name] is None and lookup.exists:
                     report.note(f"{lookup.path} lacks some utterances; their `{name}` is empty")
             if not segmented:
                 return _item(row, audio, durations.get(key), source)

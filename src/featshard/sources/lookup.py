@@ -25,19 +25,19 @@ class Lookup:
     def __init__(
         self, database: sqlite3.Connection, path: Path, rows: Iterable[tuple[int, str, str]], report: Report
     ) -> None:
-        self.path, self._database = path, database
+        self.path, self.exists, self._database = path, path.is_file(), database
         self._table = f"t{database.execute('SELECT count(*) FROM sqlite_master').fetchone()[0]}"
         database.execute(f"CREATE TABLE {self._table} (line, key TEXT UNIQUE, value, used DEFAULT 0)")
-        self.size = 0
+        self._size = 0
         for row in rows:
             try:
                 database.execute(f"INSERT INTO {self._table} (line, key, value) VALUES (?, ?, ?)", row)
-                self.size += 1
+                self._size += 1
             except sqlite3.IntegrityError:
                 report.problem(path, row[0], f"duplicate id {row[1]!r}; remove or rename one")
 
     def get(self, key: str) -> str | None:
-        if not self.size:
+        if not self._size:
             return None
         query = f"SELECT value, used, rowid FROM {self._table} WHERE key = ?"
         if (row := self._database.execute(query, [key]).fetchone()) is None:
