@@ -214,6 +214,20 @@ def test_jasper(tmp_path):
         Corpus(write(tmp_path / "train.json", json.dumps([entry]))).waves()
 
 
+@pytest.mark.parametrize("kind", ["jasper", "webdataset"])
+def test_an_export_is_a_source(project, kind):
+    project.add(2).rows[1]["id"] = "../a.b $(c)"
+    project.config |= {
+        "sources": {"train": {"path": "train.jsonl", "speeds": [0.9, 1]}},
+        "features": {"audio": "audio"},
+    }
+    store = project.build()
+    project.command("export", project.store_path, "out", "--format", kind)
+    corpus = Corpus(project.folder / "out")
+    assert corpus.rows("id", "text") == [(item["id"], item["text"]) for item in store]
+    assert_array_equal(np.concatenate(corpus.waves()), np.concatenate([item["audio"] for item in store]))
+
+
 def flac(seed: int) -> bytes:
     soundfile.write(data := io.BytesIO(), speech(0.5, seed), RATE, format="FLAC")
     return data.getvalue()
