@@ -19,7 +19,8 @@ import featshard
 from featshard import FeatshardError, index, shards
 
 ODD_IDS = [f"a.u{n}" for n in range(8)] + [
-    "x/y/../z", "with space ", "żółć/語音", "__key__", "100%2E", "long" * 100, "$(touch x)", "line\nbreak", "007", "-0.9",
+    "x/y/../z", "with space ", "żółć/語音", "__key__", "100%2E", "long" * 100,
+    "$(touch x)", "line\nbreak", "007", "-0.9",
 ]  # fmt: skip
 
 

@@ -164,7 +164,7 @@ def test_jobs_on_one_machine_get_a_gpu_each(project):
     project.add(8).config["features"] = {"gpu": {"extractor": "which:Which"}}
     result = project.run("--cores", "8")
     assert result.jobs["extract_gpu"] == 2
-    assert "Provided resources: gpu=2" in result.text
+    assert re.search(r"Provided resources: gpu=\D*2", result.text)
     assert {int(item["gpu"]) for item in project.open()} == {13, 15}
     assert "finds none, so it ran on CPU" in result.text.partition("Read it in Python")[2]
 

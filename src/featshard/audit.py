@@ -1,17 +1,16 @@
 """Validates a whole source: every tar is current and was reread, and all features are in step."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 
 from featshard import extract, shards, validate
 from featshard.errors import FeatshardError, Problems, ShardError, plural
-from featshard.extract import Target
+from featshard.extract import Target, Validated
 from featshard.manifest import Shard
 from featshard.publish import Remark, Validation
-from featshard.shards import FORMAT_VERSION, Skip, Summary, Table, Tar
+from featshard.shards import FORMAT_VERSION, Skip, Table, Tar
 
 WasReread = Callable[[str, int, Tar], bool]  # feature, shard, tar
-OnReread = Callable[[str, int, Summary, os.stat_result], None]
+OnReread = Callable[[str, int, Validated], None]
 
 
 def audit(
@@ -68,7 +67,7 @@ def _sound_tar(target: Target, shard: Shard, was_reread: WasReread, on_reread: O
             validate.check_tar(
                 tar, feature, target.manifest.items(shard.number), target.manifest.source.columns
             )
-            on_reread(feature.name, shard.number, tar.summary, tar.path.stat())
+            on_reread(feature.name, shard.number, Validated(tar.summary, tar.modified))
     except ShardError as error:
         mark.write_text(f"{error}\n")
         raise
@@ -84,7 +83,7 @@ def _bring_in_step(
     for target in targets:
         name = target.feature.name
         if len(tables[name].skips) < len(skips):
-            on_reread(name, shard.number, *extract.make_tar(target, shard.number, None, leave_out=skips))
+            on_reread(name, shard.number, extract.make_tar(target, shard.number, None, leave_out=skips))
             tars[name] = Tar(shards.locate(target.folder, shard.number))
             tables[name] = tars[name].table()
     return tables

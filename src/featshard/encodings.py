@@ -1,6 +1,5 @@
 """Arrays to bytes and back, for each dtype and encoding."""
 
-import importlib
 import io
 import math
 import struct
@@ -9,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from featshard.errors import FeatshardError, ItemError
+from featshard.extras import optional
 
 Dtype = Literal["float32", "float16", "uint16", "int16", "int32", "uint8"]
 Pieces = list[bytes | memoryview]  # a member's bytes; pieces spare a copy of the array
@@ -25,6 +25,8 @@ def cast(array: np.ndarray, dtype: str) -> np.ndarray:
     elif np.array_equal(stored, array):
         return stored
     if not all_finite(array):
+        if array.dtype == np.float16 and not np.isnan(array).any():  # cast on the extractor's device
+            raise ItemError("a value over 65,504 does not fit in float16; choose a wider `dtype`")
         raise ItemError("the extractor gave NaN or infinite values; look at this item's input")
     lost = ~np.isfinite(stored) if array.dtype.kind == stored.dtype.kind == "f" else stored != array
     raise ItemError(f"the value {array[lost][0]:,} does not fit in {dtype}; choose a wider `dtype`")
@@ -34,13 +36,6 @@ def all_finite(array: np.ndarray) -> bool:
     if array.dtype == np.float16:  # NumPy's own test on float16 is not vectorised
         return array.size == 0 or int((array.view(np.uint16) & 0x7FFF).max()) < 0x7C00
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
-
-
-def _optional(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise FeatshardError(f"this encoding needs {module}. Install featshard's `{extra}` extra.") from None
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -103,22 +98,26 @@ class Lilcom(Encoding):
         # lilcom counts ticks in 32 bits, and clamps the rest in silence.
         if array.size and (peak := float(np.abs(array).max())) >= 2.0 ** (28 + self._tick_power):
             raise ItemError(f"the value {peak:g} is too large for lilcom; raise `tick_power`, or use npy")
-        return [_optional("lilcom", "lilcom").compress(array.copy(), tick_power=self._tick_power)]
+        return [
+            optional("lilcom", "lilcom", "this encoding").compress(array.copy(), tick_power=self._tick_power)
+        ]
 
     def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
-        return np.asarray(_optional("lilcom", "lilcom").decompress(data), dtype)
+        return np.asarray(optional("lilcom", "lilcom", "this encoding").decompress(data), dtype)
 
 
 class Torch(Encoding):
     suffix = "pth"
 
     def encode(self, array: np.ndarray) -> Pieces:
-        torch, file = _optional("torch", "models"), io.BytesIO()
+        torch, file = optional("torch", "torch", "this encoding"), io.BytesIO()
         torch.save(torch.tensor(array), file)  # a copy: a view would save its whole batch
         return [file.getvalue()]
 
     def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
-        return np.asarray(_optional("torch", "models").load(io.BytesIO(data), weights_only=True).numpy())
+        return np.asarray(
+            optional("torch", "torch", "this encoding").load(io.BytesIO(data), weights_only=True).numpy()
+        )
 
 
 def _to_pcm(samples: np.ndarray) -> tuple[np.ndarray, int]:

@@ -3,7 +3,7 @@
 import logging
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from featshard.audio import Audio
 from featshard.errors import FeatshardError
 from featshard.features import Feature
 
+Wait = Callable[[], list[np.ndarray]]
 log = logging.getLogger("featshard")
 
 
@@ -66,16 +67,18 @@ class Engine:
         self.load()
         seconds = [self.feature.extractor.seconds(value) for value in inputs]
         arrays: dict[int, np.ndarray] = {}
+        started: list[tuple[list[int], Wait]] = []
         for batch in batches(seconds, self.batch_seconds):
-            computed = self._compute_batch([(inputs[place], names[place]) for place in batch])
-            arrays.update(zip(batch, computed, strict=True))
+            started.append((batch, self._start([(inputs[place], names[place]) for place in batch])))
+        for batch, wait in started:
+            arrays.update(zip(batch, wait(), strict=True))
         return [arrays[place] for place in range(len(inputs))]
 
-    def _compute_batch(self, batch: list[tuple[Any, str]]) -> list[np.ndarray]:
-        """Compute a batch. One that fails is split: to fit in memory, or to find the item at fault."""
+    def _start(self, batch: list[tuple[Any, str]]) -> Wait:
+        """Start a batch. One that fails is split: to fit in memory, or to find the item at fault."""
         extractor, (longest, name) = self.feature.extractor, batch[0]
         try:
-            return extractor([value for value, _ in batch])
+            return extractor.start([value for value, _ in batch])
         except Exception as error:
             torch = sys.modules.get("torch")
             out_of_memory = torch is not None and isinstance(error, torch.OutOfMemoryError)
@@ -96,4 +99,5 @@ class Engine:
                 )
             self.batch_seconds = min(self.batch_seconds, half * seconds)
             log.info("the GPU ran out of memory; batches are now at most %.0f s", self.batch_seconds)
-        return self._compute_batch(batch[:half]) + self._compute_batch(batch[half:])
+        first, second = self._start(batch[:half]), self._start(batch[half:])
+        return lambda: first() + second()

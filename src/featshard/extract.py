@@ -1,6 +1,6 @@
 """Makes one tar: keeps what still holds, decodes and computes the rest, validates, and renames."""
 
-import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from featshard.items import Item, Reads, audio_files, audio_path, input_key, sta
 from featshard.manifest import Manifest
 from featshard.reuse import Policy
 from featshard.shards import Entry, Skip, Summary, Tar, TarWriter
+from featshard.timing import Stopwatch, Timing
 
 
 class BadItems(FeatshardError):
@@ -50,6 +51,15 @@ class Target:
     scratch: Path  # on the same disk. A later run removes it, which stops this one from publishing.
 
 
+@dataclass(frozen=True)
+class Validated:
+    """A tar that was reread and found sound."""
+
+    summary: Summary
+    modified: int
+    timing: Timing | None = None
+
+
 @dataclass
 class _Work:
     """One item on its way to the tar."""
@@ -73,9 +83,9 @@ def make_tar(
     afresh: bool = False,
     leave_out: Mapping[str, Skip] | None = None,
     progress: Callable[[int, int, float], None] = lambda done, total, seconds: None,
-) -> tuple[Summary, os.stat_result]:
+) -> Validated:
     """Write a shard's tar. Without an engine it is only repacked; `afresh` keeps nothing of the old one."""
-    items = target.manifest.items(shard)
+    started, items = time.perf_counter(), target.manifest.items(shard)
     maker = _Maker(target, shard, engine, None if afresh else shards.open_sound(target.folder, shard))
     partial = unique_name(target.scratch, f"{shard:06d}")
     try:
@@ -86,11 +96,12 @@ def make_tar(
         ]
         with TarWriter(partial, target.feature.suffix) as writer:
             summary = maker.write(writer, items, kept, progress)
+            written = time.perf_counter()
             try:
                 validate.check_tar(Tar(partial), target.feature, items, target.manifest.source.columns)
             except ShardError as error:
                 raise FeatshardError(f"the new tar failed validation and was discarded: {error}") from None
-        status = partial.stat()
+        modified = partial.stat().st_mtime_ns
         shards.put_in_place(partial, target.folder, shard, summary)
     except ShardError as error:
         shards.damage_mark(target.folder, shard).write_text(f"{error}\n")
@@ -100,13 +111,17 @@ def make_tar(
         raise
     finally:
         partial.unlink(missing_ok=True)
-    return summary, status
+    timing = maker.clock.timing
+    timing.recipe, timing.wall = target.feature.recipe, time.perf_counter() - started
+    timing.writing += time.perf_counter() - written
+    return Validated(summary, modified, timing)
 
 
 class _Maker:
     def __init__(self, target: Target, shard: int, engine: Engine | None, old: Tar | None) -> None:
         self._target, self._shard, self._engine, self.old = target, shard, engine, old
         self._feature, self._policy = target.feature, target.policy
+        self._threads, self.clock = engine.threads if engine else 1, Stopwatch()
         self._doomed = False  # after a failure, the other items are only decoded, to report them all
 
     def write(
@@ -116,30 +131,29 @@ class _Maker:
         kept: list[Entry | Skip | None],
         progress: Callable[[int, int, float], None],
     ) -> Summary:
-        engine, columns = self._engine, self._target.manifest.source.columns
+        engine = self._engine
         if engine is None and None in kept:
             raise FeatshardError("an audio file or a tar has changed since the plan was made. Run again.")
-        prepared = streams.parallel_map(
-            self._prepare, zip(items, kept, strict=True), engine.threads if engine else 1
-        )
+        if engine and None in kept:
+            with self.clock.stage("startup"):
+                engine.load()
+        prepared = streams.parallel_map(self._prepare, zip(items, kept, strict=True), self._threads)
         window_seconds = self._feature.extractor.batches_per_window * engine.batch_seconds if engine else 0
         windows = streams.groups(prepared, lambda work: work.duration, window_seconds)
         if engine and not engine.item_by_item:
             windows = streams.ahead(self._computed(streams.ahead(windows)))
 
-        skips, stamps, seconds = [], [], 0.0
+        skips: list[Skip] = []
+        stamps: list[int] = []
+        seconds = 0.0
         with closing(windows):
             for window in windows:
-                for work in window:
-                    self._encode(work)
-                    stamps.append(work.stamp)
-                    seconds += work.duration
-                    if work.skip:
-                        skips.append(work.skip)
-                    elif not self._doomed:
-                        key = input_key(work.item, self._feature.reads)
-                        entry = Entry(work.item.id, key, work.stamp, work.duration, work.shape, work.warnings)
-                        writer.add(entry, work.member, metadata.encode(work.item, work.duration, columns))
+                with self.clock.stage("writing"):
+                    for work in window:
+                        self._add(writer, work)
+                skips += [work.skip for work in window if work.skip]
+                stamps += [work.stamp for work in window]
+                seconds += sum(work.duration for work in window)
                 progress(len(stamps), len(items), seconds)
         if self._doomed:
             raise BadItems(skips, self._policy.root)
@@ -148,8 +162,26 @@ class _Maker:
             skips, self._feature.digests(shard, xxhash.xxh3_64_hexdigest(stamps_bytes(stamps)))
         )
 
+    def _add(self, writer: TarWriter, work: _Work) -> None:
+        self._encode(work)
+        if not (work.skip or self._doomed):
+            key = input_key(work.item, self._feature.reads)
+            entry = Entry(work.item.id, key, work.stamp, work.duration, work.shape, work.warnings)
+            row = metadata.encode(work.item, work.duration, self._target.manifest.source.columns)
+            writer.add(entry, work.member, row)
+
     def _prepare(self, pair: tuple[Item, Entry | Skip | None]) -> _Work:
-        item, kept = pair
+        with self.clock.stage("decoding", self._threads):
+            work = self._fetch(*pair)
+        if work.input is not None and self._engine and self._engine.item_by_item:
+            with self.clock.stage("model", self._threads):
+                self._compute([work])
+            with self.clock.stage("writing", self._threads):
+                self._encode(work)
+        return work
+
+    def _fetch(self, item: Item, kept: Entry | Skip | None) -> _Work:
+        """Return the item with its old array, its skip, or the input to compute it from."""
         work, from_text = _Work(item), self._feature.reads == "text"
         if isinstance(kept, Skip):
             return _Work(item, self._policy.stamp(item), skip=kept)
@@ -173,9 +205,6 @@ class _Maker:
             work.input = self._engine.prepare(source, work.warnings)
         except ItemError as error:
             return self._refuse(work, error)
-        if self._engine.item_by_item:
-            self._compute([work])
-            self._encode(work)
         return work
 
     def _read_source(self, work: _Work) -> audio.Audio | list[audio.Audio] | str:
@@ -191,8 +220,12 @@ class _Maker:
 
     def _computed(self, windows: streams.Stream[list[_Work]]) -> streams.Stream[list[_Work]]:
         with closing(windows):
+            idle = time.perf_counter()
             for window in windows:
-                self._compute([work for work in window if work.input is not None])
+                self.clock.add("waiting", time.perf_counter() - idle)
+                with self.clock.stage("model"):
+                    self._compute([work for work in window if work.input is not None])
+                idle = time.perf_counter()
                 yield window
 
     def _compute(self, works: list[_Work]) -> None:
@@ -200,16 +233,14 @@ class _Maker:
             arrays = self._engine.compute([work.input for work in works], [work.item.id for work in works])
             for work, array in zip(works, arrays, strict=True):
                 work.input, work.array = None, array
+            self.clock.add("audio", sum(work.duration for work in works))
 
     def _encode(self, work: _Work) -> None:
         if work.array is not None:
             try:
                 stored = encodings.cast(work.array, self._feature.dtype)
-                work.array, work.shape, work.member = (
-                    None,
-                    stored.shape,
-                    self._feature.encoding.encode(stored),
-                )
+                work.member = self._feature.encoding.encode(stored)
+                work.array, work.shape = None, stored.shape
             except ItemError as error:
                 self._refuse(work, error)
 

@@ -37,6 +37,7 @@ class Feature:
             raise FeatshardError(f"feature {name!r}: {error}") from None
         self.reads = self.extractor.reads
         self.dtype = common.dtype or self.extractor.dtypes[0]
+        self.extractor.stored_dtype = self.dtype
         self._storage: dict[str, Any] = {"encoding": self.extractor.encoding or common.encoding}
         if common.encoding == "lilcom":
             self._storage["tick_power"] = common.tick_power

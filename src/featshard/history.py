@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from featshard.shards import Tar
+from featshard.timing import Timing
 
 STATE_FOLDER = ".featshard"
 _HISTORY_FILE = "history.json"
@@ -27,10 +28,12 @@ class Note(msgspec.Struct, omit_defaults=True):
     warning: str = ""
     identity: str = ""
     modified: int = 0
+    timing: Timing | None = None
 
 
 class History(msgspec.Struct):
     reread: dict[str, dict[int, tuple[str, int]]] = {}
+    timings: dict[str, dict[int, Timing]] = {}
     revisions: dict[str, str] = {}
     snakemake_logs: list[str] = []
 
@@ -40,6 +43,18 @@ class History(msgspec.Struct):
                 note.identity,
                 note.modified,
             )
+
+        if note.timing and note.timing.audio:
+            self.timings.setdefault(f"{note.source}/{note.feature}", {})[note.shard] = note.timing
+
+    def timings_of(self, recipe: str, source: str | None = None) -> list[Timing]:
+        """Return how long tars of this recipe took: those of one source, or of any."""
+        return [
+            timing
+            for key, by_shard in self.timings.items()
+            for timing in by_shard.values()
+            if timing.recipe == recipe and source in (None, key.partition("/")[0])
+        ]
 
     def was_reread(self, source: str, feature: str, shard: int, tar: Tar) -> bool:
         """Say whether this very file passed validation. A copy of it has another time, and has not."""

@@ -51,6 +51,7 @@ class Plan:
     features: dict[str, Feature]
     unreachable: dict[str, str]  # features whose model cannot be looked at, with the cause
     sources: list[SourcePlan]
+    history: History
 
 
 def make_plan(config: Config, history: History, spool: Path, *, dry: bool) -> Plan:
@@ -75,7 +76,7 @@ def make_plan(config: Config, history: History, spool: Path, *, dry: bool) -> Pl
         raise FeatshardError("\n".join(errors))
     planner.only.require_all_used()
     planner.redo.require_all_used()
-    return Plan(config, features, unreachable, sources)
+    return Plan(config, features, unreachable, sources, history)
 
 
 def spooled_manifest(spool: Path, source: str) -> Path:

@@ -16,6 +16,13 @@ def hours(seconds: float) -> str:
     )
 
 
+def span(seconds: float) -> str:
+    for unit, factor in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * factor:
+            return f"{seconds / factor:,.0f} {unit}"
+    return f"{seconds:.1f} s"
+
+
 def ranges(numbers: list[int]) -> str:
     """Write sorted numbers as in "0-3, 7"."""
     runs: list[list[int]] = []

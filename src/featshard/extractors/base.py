@@ -1,6 +1,6 @@
 """The extractor interface. An extractor only computes: decoding, batching and writing are done for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -35,6 +35,7 @@ class Extractor:
     batches_per_window = 4  # items are sorted by length within a window, and written in their own order
 
     dtypes: tuple[str, ...] = ("float32", "float16")  # those that make sense; the first is the default
+    stored_dtype = "float32"  # an extractor may cast to it early, on its device
     encoding: str | None = None  # where the extractor leaves no choice
     fingerprint: str | None = None  # of files, other than the model's, that decide the values
     sample_rate: int | None = None
@@ -81,3 +82,8 @@ class Extractor:
     def __call__(self, waves: Sequence[Any]) -> list[np.ndarray]:
         """Return one array per input, in order, each as if it were computed alone."""
         raise NotImplementedError
+
+    def start(self, waves: Sequence[Any]) -> Callable[[], list[np.ndarray]]:
+        """Start a batch, and return a function that waits for it. A GPU then works while the next is built."""
+        arrays = self(waves)
+        return lambda: arrays

@@ -1,6 +1,7 @@
 """Sets up torch and loads transformers models. Import it only where work starts: it takes seconds."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -89,3 +90,23 @@ def agrees(fast: Any, stock: Any) -> bool:
 
 def to_numpy(tensor: Any) -> Any:
     return (tensor.float() if tensor.is_floating_point() else tensor).contiguous().cpu().numpy()
+
+
+def to_device(array: Any, device: Any) -> Any:
+    """Copy an array to the device without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Any) -> Callable[[], Any]:
+    """Start a copy to the host, and return a function that waits for it and gives the array."""
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    host.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait() -> Any:
+        if copied is not None:
+            copied.synchronize()
+        return host.numpy()
+
+    return wait

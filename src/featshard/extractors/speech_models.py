@@ -40,7 +40,9 @@ class Family:
 
 
 def _standardised(wave: np.ndarray) -> np.ndarray:
-    return (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
+    centred = wave - wave.mean()
+    centred /= np.sqrt(np.square(centred).mean() + 1e-7)
+    return centred
 
 
 class Wav2Vec2(Family):

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +70,17 @@ class Ssl(Extractor):
             self._windows.check(wave)
 
     def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self.start(waves)()
+
+    def start(self, waves: Sequence[np.ndarray]) -> Callable[[], list[np.ndarray]]:
         inputs = [self._aligned(wave) for wave in waves] if self._settings.align else waves
-        arrays = self._windows.apply(self._compute, inputs)
-        return [array[: self.num_frames(len(wave))] for array, wave in zip(arrays, waves, strict=True)]
+        wait: Callable[[], list[np.ndarray]]
+        if self._settings.window_seconds:
+            wait = self._windows.apply(lambda some: self._launch(some)(), inputs).copy
+        else:
+            wait = self._launch(inputs)
+        counts = [self.num_frames(len(wave)) for wave in waves]
+        return lambda: [array[:count] for array, count in zip(wait(), counts, strict=True)]
 
     def _aligned(self, wave: np.ndarray) -> np.ndarray:
         """Mirror both ends, as `snip_edges: false` does, so that frame n is centred on hop n."""
@@ -82,17 +90,18 @@ class Ssl(Extractor):
         size = (self.num_frames(len(wave)) - 1) * hop + field
         return np.pad(wave, ((field - hop) // 2, field), "symmetric")[:size]
 
-    def _compute(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _launch(self, waves: Sequence[np.ndarray]) -> Callable[[], list[np.ndarray]]:
         from featshard.extractors import runtime
 
         states = self.model.encode(waves)  # (all frames, layers, width)
         if self._centroids is not None:
             distances = self._centroids.square().sum(1) - 2 * states.float() @ self._centroids.T
             states = distances.argmin(2).int()
-        elif len(self._layers) == 1:
-            states = states[:, 0]
+        else:
+            states = states.squeeze(1).to(getattr(runtime.torch, self.stored_dtype))
         ends = np.cumsum([self.model.num_frames(len(wave)) for wave in waves])
-        return np.split(runtime.to_numpy(states), ends[:-1])
+        wait = runtime.download(states)
+        return lambda: np.split(wait(), ends[:-1])
 
 
 def _read_centroids(path: Path, width: int) -> tuple[np.ndarray, str]:

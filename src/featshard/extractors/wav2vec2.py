@@ -78,7 +78,7 @@ class _Padded:
         mask = steps < np.array(frames)[:, None]
         starts = np.cumsum([0, *frames[:-1]])[:, None]
         self.mask, self._sources, self._valid = (
-            torch.as_tensor(array, device=device)
+            runtime.to_device(array, device)
             for array in (mask, np.where(mask, starts + steps, starts), np.flatnonzero(mask))
         )
 
@@ -138,7 +138,7 @@ class _FrontEnd:
         covariance. The wide, unnormalised activations are never formed.
         """
         conv, norm, weight = self._first.conv, self._first.layer_norm, self._first_weight.double()
-        counts = (torch.tensor(lengths, device=windows.device) - conv.kernel_size[0]) // conv.stride[0] + 1
+        counts = (runtime.to_device(lengths, windows.device) - conv.kernel_size[0]) // conv.stride[0] + 1
         counts = counts[:, None, None]
         own = torch.arange(windows.shape[1], device=windows.device)[:, None] < counts
         windows = windows.double() * own

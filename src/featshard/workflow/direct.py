@@ -30,7 +30,7 @@ def build(config: Config, threads: int = 1) -> None:
                             None if job.rule == "repack" else engine,
                             afresh=shard in job.afresh,
                         )
-                        run.note_done(source.name, name, shard, *made)
+                        run.note_done(source.name, name, shard, made)
             if source.will_publish:
                 steps.publish_store(run, source.name, steps.audit_source(run, source.name))
     finally:

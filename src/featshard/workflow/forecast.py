@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from featshard import audio, units
+from featshard import audio, timing, units
 from featshard.errors import plural
 from featshard.features import Feature
 from featshard.items import Item
@@ -40,7 +40,9 @@ def describe(plan: Plan, orders: Orders) -> str:
         for name, tasks in source.tasks.items():
             item_bytes = _item_bytes(plan.features.get(name), sample)
             to_write = item_bytes * sum(sizes[number] for number in tasks)
-            lines.append(f"    {name}: {_work(source, name, orders, to_write)}")
+            to_compute = sum(sizes[number] for number, task in tasks.items() if task.action == "extract")
+            left = _time_left(plan, name, seconds * to_compute / found.items)
+            lines.append(f"    {name}: {_work(source, name, orders, to_write)}{left}")
             total_bytes, total_tars = total_bytes + to_write, total_tars + len(tasks)
             total_jobs += len(orders.sources[source.name].jobs[name])
             if tasks and (largest := item_bytes * max(sizes.values())) > LARGE_TAR:
@@ -84,6 +86,12 @@ def _item_bytes(feature: Feature | None, sample: Sample) -> float:
     frames = np.mean([feature.extractor.expected_frames(item.text, duration) for item, duration in sample])
     values = math.prod(float(frames) if size is None else size for size in shape)
     return float(values * np.dtype(feature.dtype).itemsize * feature.encoding.size_ratio + _WRAPPING)
+
+
+def _time_left(plan: Plan, name: str, audio_seconds: float) -> str:
+    feature = plan.features.get(name)
+    spent = timing.summarise(plan.history.timings_of(feature.recipe)) if feature and audio_seconds else None
+    return f", {units.span(audio_seconds / spent['speed'])} of job time at the speed so far" if spent else ""
 
 
 def _work(source: SourcePlan, feature: str, orders: Orders, to_write: float) -> str:

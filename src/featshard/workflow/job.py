@@ -33,7 +33,7 @@ class JobRunner:
         self._feature = Feature.from_spec(run.orders.features[feature])
         self._log_file = str(log_file.resolve())
         self._engine: Engine | None = None
-        self._warning = ""
+        self._warning, self._counted = "", 0.0
 
     def make_tars(self) -> bool:
         """Return whether all are made. One that fails does not stop the others."""
@@ -57,22 +57,27 @@ class JobRunner:
         started = time.monotonic()
         try:
             self._run.note(note)
-            summary, status = extract.make_tar(
+            made = extract.make_tar(
                 self._run.target(self._source, self._feature),
                 shard,
                 self._get_engine(),
                 afresh=shard in self._job.afresh,
                 progress=_progress(label),
             )
+            if made.timing:  # the first tar also pays for Python's start, and for finding the GPU
+                made.timing.startup += (extra := max(0, _age() - self._counted - made.timing.wall))
+                made.timing.wall += extra
+                self._counted = _age()
             note.state = "done"
-            self._run.note_done(self._source, self._feature.name, shard, summary, status, self._warning)
+            self._run.note_done(self._source, self._feature.name, shard, made, self._warning)
         except Exception as error:
             self._fail(note, error)
             log.error("%s failed:\n%s", label, note.cause)
             return False
+        summary = made.summary
         skipped = f", {summary.skipped} skipped" if summary.skipped else ""
-        made = f"{plural(summary.items, 'item')}{skipped}, {units.size(summary.size)}"
-        log.info("%s: written and validated (%s, %.1f s)", label, made, time.monotonic() - started)
+        what = f"{plural(summary.items, 'item')}{skipped}, {units.size(summary.size)}"
+        log.info("%s: written and validated (%s, %.1f s)", label, what, time.monotonic() - started)
         return True
 
     def _fail(self, note: Note, error: Exception) -> None:
@@ -120,6 +125,15 @@ class JobRunner:
         self._warning = f"{cause}, so it ran on CPU. `device: cuda` makes this an error."
         log.warning("warning: %s", self._warning)
         return "cpu"
+
+
+def _age() -> float:
+    """Return the seconds since this process started; 0 where the system does not say."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    except OSError:
+        return 0.0
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _keep_freed_memory() -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from featshard import shards, units
+from featshard import shards, timing, units
 from featshard.config import Config
 from featshard.errors import SHOWN_PROBLEMS, Problems, plural
 from featshard.history import Note, load_history, read_notes, run_folders
-from featshard.plan import SourcePlan, make_plan
+from featshard.plan import Plan, SourcePlan, make_plan
 from featshard.publish import VALIDATION_FILE, Remark, Validation
 from featshard.store import Store
 from featshard.workflow import lock
@@ -97,16 +97,24 @@ def status(config: Config) -> dict[str, Any]:
                 "errors": []
                 if source.published
                 else [e for f in folders for e in _step_errors(f, source.name)],
-                "features": {name: _feature_status(source, name, notes, running) for name in source.tasks},
+                "features": {
+                    name: _feature_status(source, name, notes, running) | {"time": _time(plan, source, name)}
+                    for name in source.tasks
+                },
             }
             for source in plan.sources
         },
     }
 
 
+def _time(plan: Plan, source: SourcePlan, name: str) -> dict[str, Any] | None:
+    feature = plan.features.get(name)
+    return timing.summarise(plan.history.timings_of(feature.recipe, source.name)) if feature else None
+
+
 def _feature_status(
     source: SourcePlan, feature: str, notes: dict[tuple[str, str, int], Note], running: bool
-) -> dict[str, list[Any]]:
+) -> dict[str, Any]:
     states: dict[str, list[Any]] = {"done": [], "running": [], "waiting": [], "failed": []}
     stale = source.tasks[feature] | source.put_off[feature]
     for number in (shard.number for shard in source.scan.shards):
@@ -137,10 +145,15 @@ def describe_status(report: dict[str, Any]) -> str:
         )
         details += source["errors"]
         for feature, states in source["features"].items():
-            numbers = states | {"failed": [failed["shard"] for failed in states["failed"]]}
+            numbers = {state: states[state] for state in ("done", "running", "waiting")}
+            numbers["failed"] = [failed["shard"] for failed in states["failed"]]
             counts = [
                 f"{len(found):,} {state} ({units.ranges(found)})" for state, found in numbers.items() if found
             ]
             lines.append(f"    {feature}: {', '.join(counts)}")
+            if spent := states["time"]:
+                stages = ", ".join(f"{stage} {units.span(s)}" for stage, s in spent["seconds"].items())
+                lines.append(f"      {spent['speed']:,.0f} x real time per job: {stages}")
+                lines.append(f"      the bottleneck is {spent['bottleneck']}: {spent['advice']}")
             details += [_failure(name, feature, failed) for failed in states["failed"]]
     return "\n".join(lines + details)

@@ -6,7 +6,6 @@ path of the user's reaches Snakemake's patterns or a shell, and a job needs neit
 
 from dataclasses import dataclass
 from functools import cached_property
-from os import stat_result
 from pathlib import Path
 from typing import Literal
 
@@ -14,14 +13,13 @@ import msgspec
 
 from featshard import history
 from featshard.errors import FeatshardError
-from featshard.extract import Target
+from featshard.extract import Target, Validated
 from featshard.features import Feature, FeatureSpec
 from featshard.files import write_json
 from featshard.history import Note
 from featshard.manifest import Manifest
 from featshard.plan import spooled_manifest
 from featshard.reuse import Policy
-from featshard.shards import Summary
 
 LINKS = ".snakemake/featshard"
 ORDERS_FILE = "orders.json"
@@ -89,8 +87,7 @@ class Run:
     def note(self, note: Note) -> None:
         write_json(history.note_path(self.folder, note.source, note.feature, note.shard), note)
 
-    def note_done(
-        self, source: str, feature: str, shard: int, summary: Summary, status: stat_result, warning: str = ""
-    ) -> None:
-        identity, modified = summary.identity, status.st_mtime_ns
-        self.note(Note(source, feature, shard, "done", warning=warning, identity=identity, modified=modified))
+    def note_done(self, source: str, feature: str, shard: int, tar: Validated, warning: str = "") -> None:
+        note = Note(source, feature, shard, "done", warning=warning, timing=tar.timing)
+        note.identity, note.modified = tar.summary.identity, tar.modified
+        self.note(note)

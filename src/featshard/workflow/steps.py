@@ -6,17 +6,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from os import stat_result
 from pathlib import Path
 
 import msgspec
 
 from featshard import audit, models, publish
 from featshard.errors import FeatshardError, explain
+from featshard.extract import Validated
 from featshard.files import atomic
 from featshard.history import load_history
 from featshard.manifest import MANIFEST_FILE
-from featshard.shards import Summary
 from featshard.workflow.job import JobRunner
 from featshard.workflow.run import Run, scratch_folder
 
@@ -93,9 +92,9 @@ def fetch(run: Run, feature: str) -> None:
 def audit_source(run: Run, source: str) -> publish.Validation:
     history = load_history(Path(run.orders.output))
 
-    def on_reread(feature: str, shard: int, summary: Summary, status: stat_result) -> None:
+    def on_reread(feature: str, shard: int, tar: Validated) -> None:
         log.info("%s/%s/%06d: reread and validated", source, feature, shard)
-        run.note_done(source, feature, shard, summary, status)
+        run.note_done(source, feature, shard, tar)
 
     targets = [run.target(source, feature) for feature in run.features.values()]
     return audit.audit(targets, run.orders.max_skipped, partial(history.was_reread, source), on_reread)
