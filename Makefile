@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGING := pyproject.toml src/featshard/extractors/mel_kernel.c
 
 .PHONY: example example-model test lint schema
 
 example: .venv/.core
-	$(BIN)/snakemake --cores 2 --quiet rules
+	$(BIN)/snakemake --cores 2
 
 example-model: .venv/.models
-	$(BIN)/snakemake --cores 2 --quiet rules --configfile config/with-model.yaml
+	$(BIN)/snakemake --cores 2 --configfile config/with-model.yaml
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2
@@ -23,10 +24,10 @@ schema: .venv/.core
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml | $(BIN)/python
+.venv/.core: $(PACKAGING) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.models .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.models .venv/.dev: .venv/.%: $(PACKAGING) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@ .venv/.core

@@ -7,6 +7,7 @@ dependencies:
   - pip
   - pip:
       - av >=14
+      - miniaudio >=1.61
       - msgspec >=0.19
       - numpy >=2.0
       - pyyaml >=6

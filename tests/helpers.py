@@ -53,11 +53,7 @@ def relative_error(found, expected) -> float:
 class Result:
     code: int
     text: str
-
-    @property
-    def written(self) -> set[str]:
-        """The tars that jobs wrote, as "source/feature/shard"."""
-        return {f"{path}/{int(shard)}" for path, shard in re.findall(r"(\S+)/(\d+): written", self.text)}
+    written: set[str] | None = None  # the tars that a run made, as "source/feature/shard"
 
     @property
     def jobs(self) -> dict[str, int]:
@@ -127,7 +123,19 @@ class Project:
     def run(self, *arguments, ok: bool | None = True) -> Result:
         """Run the workflow through real Snakemake. It takes seconds; `build` is quicker."""
         self.save()
-        return self.command("run", "config.yaml", *(arguments or ["--cores", "2"]), ok=ok)
+        before = self._all_tars()
+        result = self.command("run", "config.yaml", *(arguments or ["--cores", "2"]), ok=ok)
+        result.written = {name for identity, name in self._all_tars().items() if identity not in before}
+        return result
+
+    def _all_tars(self) -> dict[tuple[int, int], str]:
+        output = self.folder / self.config["output"]
+        return {
+            (path.stat().st_ino, path.stat().st_mtime_ns): "/".join(
+                [*path.relative_to(output).parts[:2], str(int(path.stem))]
+            )
+            for path in output.rglob("*.tar")
+        }
 
     def status(self) -> dict:
         return json.loads(self.command("status", "config.yaml", "--json").text)["sources"]["train"]

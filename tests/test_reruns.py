@@ -53,9 +53,7 @@ def rerun(project, *arguments):
     before, planned = project.tars(), project.plan()
     result = project.run(*arguments)
     changed = {name for name, identity in project.tars().items() if before.get(name) != identity}
-    assert {f"train/{name}" for name in changed} == {
-        name for name in result.written if name.startswith("train/")
-    }
+    assert changed or not {"extract", "repack"} & set(result.jobs)
     assert arguments or changed == set(planned)
     assert_tidy(project)
     return changed

@@ -10,7 +10,7 @@ import sys
 import jsonschema
 import pytest
 import yaml
-from helpers import EXAMPLE, ROOT, assert_tidy, contents, fetched
+from helpers import EXAMPLE, ROOT, contents, fetched
 
 import featshard
 from featshard import FeatshardError, config
@@ -131,17 +131,6 @@ def test_jobs_use_the_fetched_model_offline_and_the_pin_holds(project):
     assert "states: up to date" in project.run("-n").text
     project.config["features"]["states"]["revision"] = "main"
     assert "settings or model changed" in project.run("-n").text
-
-
-def test_an_installed_wheel_runs_from_any_folder(project, tmp_path_factory):
-    target = tmp_path_factory.mktemp("installed")
-    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", target, ROOT]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    project.add(2).environment["PYTHONPATH"] = str(target)
-    assert f"{target}/featshard/_bundle/slurm" in project.run("-n", "--profile", "slurm").text
-    assert f"{target}/featshard/_bundle/Snakefile" in project.run().text
-    assert len(project.open()) == 2
-    assert_tidy(project)
 
 
 def test_jobs_on_one_machine_get_a_gpu_each(project):

@@ -2,11 +2,12 @@
 
 import os
 
+from featshard.bundle import SNAKEFILE
 from featshard.errors import FeatshardError
 from featshard.store import Store
 from featshard.training.loader import Loader, loader
 
-__all__ = ["FeatshardError", "Loader", "Store", "loader", "open"]
+__all__ = ["SNAKEFILE", "FeatshardError", "Loader", "Store", "loader", "open"]
 
 
 def open(path: str | os.PathLike[str]) -> Store:

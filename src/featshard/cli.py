@@ -2,14 +2,14 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from featshard import config, config_file, units
+from featshard import units
 from featshard.errors import FeatshardError, explain, plural
+from featshard.store import Store
 
 _SELECTION = "a source, a feature, or SOURCE/FEATURE/SHARD; may be repeated"
 
@@ -36,6 +36,23 @@ def _parser() -> argparse.ArgumentParser:
         epilog = f"example: featshard {name} {example}"
         return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
+    init = add(
+        "init", "Look at a corpus, and write a config for it.", "/data/LibriSpeech/dev-clean --preset asr"
+    )
+    init.add_argument("source", type=Path, help="a corpus folder or a manifest")
+    init.add_argument(
+        "--preset",
+        choices=["asr", "wavlm", "tts"],
+        default="asr",
+        help="filterbanks (the default), WavLM layers, or codec tokens",
+    )
+    init.add_argument("--output", type=Path, default=Path("config.yaml"), help="the config to write")
+    init.add_argument("--root", type=Path, help="where relative audio paths start")
+    init.add_argument(
+        "--allow-commands", action="store_true", help="let jobs run the piped commands of a wav.scp"
+    )
+    init.set_defaults(command=_init)
+
     run = add("run", "Run the workflow. Other arguments go to Snakemake.", "config.yaml --profile slurm -n")
     run.add_argument("config", type=Path)
     run.add_argument("--only", action="append", metavar="PART", help=f"run just this: {_SELECTION}")
@@ -51,6 +68,17 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("store", type=Path)
     verify.set_defaults(command=_verify)
 
+    show = add("show", "Summarise a store, or one item.", "results/train utt1 --plot utt1.png")
+    show.add_argument("store", type=Path)
+    show.add_argument("id", nargs="?")
+    show.add_argument("--plot", type=Path, metavar="FILE", help="draw the item, or the store's durations")
+    show.set_defaults(command=_show)
+
+    report = add("report", "Write one self-contained page about a store.", "results/train train.html")
+    report.add_argument("store", type=Path)
+    report.add_argument("out", type=Path)
+    report.set_defaults(command=_report)
+
     export = add("export", "Copy a store into another tool's layout.", "results/train shar --format shar")
     export.add_argument("store", type=Path)
     export.add_argument("out", type=Path, help="the folder to write")
@@ -61,51 +89,53 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _bundle() -> Path:
-    """Return the folder of the Snakefile: inside an installed package, or the checkout."""
-    package = Path(__file__).resolve().parent
-    return package / "_bundle" if (package / "_bundle").is_dir() else package.parents[1]
+def _run(arguments: argparse.Namespace) -> int:
+    from featshard.workflow.launch import launch
+
+    overrides = {key: ",".join(parts) for key in ("only", "redo") if (parts := getattr(arguments, key))}
+    launch(arguments.config, arguments.snakemake, overrides)
+    return 0
 
 
-def _run(arguments: argparse.Namespace) -> NoReturn:
-    values = config_file.load(arguments.config)
-    rest = list(arguments.snakemake)
-    if not isinstance(values, dict):  # Snakemake would fail first, and less clearly
-        config.parse(values, arguments.config)
-    for place, word in enumerate(rest):
-        if word == "--profile=slurm" or (word == "slurm" and rest[place - 1] == "--profile"):
-            rest[place] = word.replace("slurm", _slurm_profile())
-    if chosen := [
-        f"{key}={','.join(parts)}" for key in ("only", "redo") if (parts := getattr(arguments, key))
-    ]:
-        # Snakemake keeps only the last --config.
-        if not {"--config", "-C"} & set(rest):
-            rest.append("--config")
-        after = 1 + max(place for place, word in enumerate(rest) if word in ("--config", "-C"))
-        rest[after:after] = chosen
-    has_executor = "SNAKEMAKE_PROFILE" in os.environ or any(
-        word.startswith(("--cores", "-c", "--jobs", "-j", "--profile", "--executor", "-e")) for word in rest
+def _init(arguments: argparse.Namespace) -> int:
+    from featshard.starter import write_config
+
+    print(
+        write_config(
+            arguments.source, arguments.output, arguments.preset, arguments.root, arguments.allow_commands
+        )
     )
-    cores = [] if has_executor else ["--cores", "all"]
-    command = [
-        "--configfile",
-        str(config_file.for_snakemake(arguments.config)),
-        "--snakefile",
-        str(_bundle() / "Snakefile"),
-        *cores,
-        *rest,
-    ]
-    os.execv(sys.executable, [sys.executable, "-m", "snakemake", *command])
+    return 0
 
 
-def _slurm_profile() -> str:
-    """Prefer a profile of the user's, wherever Snakemake would find one, to the bundled one."""
-    from snakemake.cli import get_profile_dir
+def _show(arguments: argparse.Namespace) -> int:
+    from featshard.inspection import summary
 
-    return "slurm" if get_profile_dir("slurm") else str(_bundle() / "slurm")
+    store = Store(arguments.store)
+    item = None if arguments.id is None else summary.find(store, arguments.id)
+    print(summary.of_store(store) if item is None else summary.of_item(store, item))
+    if arguments.plot:
+        from featshard.inspection import plots, survey
+
+        figure = (
+            plots.histogram(survey.durations(store), "seconds", "items")
+            if item is None
+            else plots.of_item(store, item)
+        )
+        plots.save(figure, arguments.plot, arguments.plot.suffix[1:].lower() or "png")
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from featshard.inspection.report import write_report
+
+    write_report(Store(arguments.store), arguments.out)
+    print(f"Wrote {arguments.out}")
+    return 0
 
 
 def _status(arguments: argparse.Namespace) -> int:
+    from featshard import config, config_file
     from featshard.workflow import outcome
 
     report = outcome.status(config.parse(config_file.load(arguments.config), arguments.config))

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from featshard.errors import FeatshardError
+from featshard.errors import FeatshardError, suggest_path
 from featshard.files import checksum
 from featshard.sources import text
 from featshard.sources.base import Report
@@ -61,7 +61,7 @@ def original(path: Path) -> Path:
 
 def _read(path: Path) -> str:
     if not path.is_file():
-        raise FeatshardError(f"{path} is not a file. Give the path of a YAML config.")
+        raise FeatshardError(f"{path} is not a file. {suggest_path(path, 'Give the path of a YAML config.')}")
     data = ""
     for block in text.blocks(path, Report()):
         data += block

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import struct
 from typing import Any, Literal
 
@@ -49,7 +50,7 @@ class Encoding:
     def encode(self, array: np.ndarray) -> Pieces:
         raise NotImplementedError
 
-    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
         """Decode a member by its own header, as another program would."""
         raise NotImplementedError
 
@@ -65,11 +66,16 @@ class Encoding:
         """Decode a whole member, given as uint8, whose type and shape are known."""
         if shape and (frame_size := self.frame_size(len(data), dtype, shape)):
             return self.decode_frames(data[len(data) - shape[0] * frame_size :], dtype, shape)
-        return self.parse(data.tobytes(), dtype)
+        return self.parse(data.data, dtype)
 
 
 class Npy(Encoding):
     suffix = "npy"
+    _HEADER = re.compile(
+        rb"\x93NUMPY\x01\x00..\{'descr': '(.[fiu]\d)', 'fortran_order': False, "
+        rb"'shape': \(([\d, ]*)\), \} *\n",
+        re.S,
+    )
 
     def encode(self, array: np.ndarray) -> Pieces:
         # Written here, so that the bytes do not depend on NumPy's version.
@@ -77,8 +83,11 @@ class Npy(Encoding):
         header += " " * (-(len(header) + 11) % 64) + "\n"
         return [b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode(), _bytes_of(array)]
 
-    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
+        if not (header := self._HEADER.match(data)):
+            raise ValueError("it has no .npy header of featshard's")
+        shape = [int(size) for size in header[2].split(b",") if size.strip()]
+        return np.frombuffer(data, header[1].decode(), offset=header.end()).reshape(shape)
 
     def frame_size(self, size: int, dtype: np.dtype, shape: Shape) -> int:
         return math.prod(shape[1:]) * dtype.itemsize
@@ -102,8 +111,8 @@ class Lilcom(Encoding):
             optional("lilcom", "lilcom", "this encoding").compress(array.copy(), tick_power=self._tick_power)
         ]
 
-    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
-        return np.asarray(optional("lilcom", "lilcom", "this encoding").decompress(data), dtype)
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(optional("lilcom", "lilcom", "this encoding").decompress(bytes(data)), dtype)
 
 
 class Torch(Encoding):
@@ -114,7 +123,7 @@ class Torch(Encoding):
         torch.save(torch.tensor(array), file)  # a copy: a view would save its whole batch
         return [file.getvalue()]
 
-    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
         return np.asarray(
             optional("torch", "torch", "this encoding").load(io.BytesIO(data), weights_only=True).numpy()
         )
@@ -135,7 +144,7 @@ class _AudioFile(Encoding):
     def __init__(self, rate: int) -> None:
         self._rate = rate
 
-    def parse(self, data: bytes, dtype: np.dtype) -> np.ndarray:
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
         import soundfile
 
         return np.asarray(soundfile.read(io.BytesIO(data), dtype=dtype.name)[0])

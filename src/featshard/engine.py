@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,10 @@ class Engine:
         default = extractor.cpu_batch_seconds if device == "cpu" else extractor.gpu_batch_seconds
         self.batch_seconds = feature.config.common.batch_seconds or default
         self.item_by_item = device == "cpu" and extractor.single_threaded
+        # While one tar is written, validated and synced, the others keep a GPU busy.
+        self.tars_at_once = 1 if device == "cpu" else 3
         self._loading = threading.Lock()
+        self._computing = nullcontext() if self.item_by_item else threading.Lock()
         self._loaded = False
 
     def load(self) -> None:
@@ -68,8 +72,9 @@ class Engine:
         seconds = [self.feature.extractor.seconds(value) for value in inputs]
         arrays: dict[int, np.ndarray] = {}
         started: list[tuple[list[int], Wait]] = []
-        for batch in batches(seconds, self.batch_seconds):
-            started.append((batch, self._start([(inputs[place], names[place]) for place in batch])))
+        with self._computing:
+            for batch in batches(seconds, self.batch_seconds):
+                started.append((batch, self._start([(inputs[place], names[place]) for place in batch])))
         for batch, wait in started:
             arrays.update(zip(batch, wait(), strict=True))
         return [arrays[place] for place in range(len(inputs))]

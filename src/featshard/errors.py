@@ -2,7 +2,9 @@
 
 import difflib
 import errno
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
 SHOWN_PROBLEMS = 20
 
@@ -56,6 +58,19 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def suggest_path(path: Path, otherwise: str) -> str:
+    """Return a sentence with an existing path that is spelled like `path`, or else `otherwise`."""
+    found = Path()
+    for part in path.parts:
+        if not os.path.exists(found / part):  # noqa: PTH110 - never raises
+            names = os.listdir(found) if os.access(found, os.R_OK) and found.is_dir() else []  # noqa: PTH208
+            if not (close := difflib.get_close_matches(part, names, n=1, cutoff=0.7)):
+                return otherwise
+            part = close[0]
+        found /= part
+    return otherwise if found == path else f"Did you mean {found}?"
 
 
 def explain(error: FeatshardError | OSError) -> str:

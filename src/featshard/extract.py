@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from featshard import audio, encodings, metadata, shards, streams, validate
+from featshard import audio, encodings, metadata, moments, shards, streams, validate
 from featshard.engine import Engine
 from featshard.errors import FeatshardError, ItemError, Problems, ShardError
 from featshard.features import Feature
@@ -68,10 +68,12 @@ class _Work:
     stamp: int = 0
     duration: float = 0.0
     warnings: list[str] = field(default_factory=list)
+    levels: tuple[float, float] | None = None
     input: Any = None
     array: np.ndarray | None = None
     shape: tuple[int, ...] = ()
     member: Sequence[bytes | memoryview] = ()
+    sums: moments.Sums | None = None
     skip: Skip | None = None
 
 
@@ -82,7 +84,7 @@ def make_tar(
     *,
     afresh: bool = False,
     leave_out: Mapping[str, Skip] | None = None,
-    progress: Callable[[int, int, float], None] = lambda done, total, seconds: None,
+    progress: Callable[[int, float], None] = lambda items, seconds: None,
 ) -> Validated:
     """Write a shard's tar. Without an engine it is only repacked; `afresh` keeps nothing of the old one."""
     started, items = time.perf_counter(), target.manifest.items(shard)
@@ -122,6 +124,7 @@ class _Maker:
         self._target, self._shard, self._engine, self.old = target, shard, engine, old
         self._feature, self._policy = target.feature, target.policy
         self._threads, self.clock = engine.threads if engine else 1, Stopwatch()
+        self._moments = moments.Accumulator()
         self._doomed = False  # after a failure, the other items are only decoded, to report them all
 
     def write(
@@ -129,7 +132,7 @@ class _Maker:
         writer: TarWriter,
         items: list[Item],
         kept: list[Entry | Skip | None],
-        progress: Callable[[int, int, float], None],
+        progress: Callable[[int, float], None],
     ) -> Summary:
         engine = self._engine
         if engine is None and None in kept:
@@ -154,21 +157,26 @@ class _Maker:
                 skips += [work.skip for work in window if work.skip]
                 stamps += [work.stamp for work in window]
                 seconds += sum(work.duration for work in window)
-                progress(len(stamps), len(items), seconds)
+                progress(len(stamps), seconds)
         if self._doomed:
             raise BadItems(skips, self._policy.root)
         shard = self._target.manifest.shard(self._shard)
         return writer.finish(
-            skips, self._feature.digests(shard, xxhash.xxh3_64_hexdigest(stamps_bytes(stamps)))
+            skips,
+            self._moments.result(),
+            self._feature.digests(shard, xxhash.xxh3_64_hexdigest(stamps_bytes(stamps))),
         )
 
     def _add(self, writer: TarWriter, work: _Work) -> None:
         self._encode(work)
         if not (work.skip or self._doomed):
             key = input_key(work.item, self._feature.reads)
-            entry = Entry(work.item.id, key, work.stamp, work.duration, work.shape, work.warnings)
+            entry = Entry(
+                work.item.id, key, work.stamp, work.duration, work.shape, work.warnings, work.levels
+            )
             row = metadata.encode(work.item, work.duration, self._target.manifest.source.columns)
             writer.add(entry, work.member, row)
+            self._moments.add(work.sums)
 
     def _prepare(self, pair: tuple[Item, Entry | Skip | None]) -> _Work:
         with self.clock.stage("decoding", self._threads):
@@ -186,8 +194,12 @@ class _Maker:
         if isinstance(kept, Skip):
             return _Work(item, self._policy.stamp(item), skip=kept)
         if kept and self.old:
-            work = _Work(item, kept.stamp, kept.duration, kept.warnings, shape=kept.shape)
-            work.member = [self.old.member(kept)]
+            work = _Work(item, kept.stamp, kept.duration, kept.warnings, kept.levels, shape=kept.shape)
+            work.member = [data := self.old.member(kept)]
+            if self._feature.has_moments:
+                work.sums = self._feature.sums(
+                    self._feature.encoding.parse(data, np.dtype(self._feature.dtype))
+                )
             if not from_text:
                 return work
 
@@ -215,7 +227,7 @@ class _Maker:
             work.duration = audio.measure(work.item, self._policy.root)
             return [audio.load(part.item, self._policy.root) for part in work.item.sources]
         sound = audio.load(work.item, self._policy.root)
-        work.duration = sound.duration
+        work.duration, work.levels = sound.duration, sound.levels()
         return sound
 
     def _computed(self, windows: streams.Stream[list[_Work]]) -> streams.Stream[list[_Work]]:
@@ -240,6 +252,7 @@ class _Maker:
             try:
                 stored = encodings.cast(work.array, self._feature.dtype)
                 work.member = self._feature.encoding.encode(stored)
+                work.sums = self._feature.sums(stored) if self._feature.has_moments else None
                 work.array, work.shape = None, stored.shape
             except ItemError as error:
                 self._refuse(work, error)

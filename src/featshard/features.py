@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from featshard import audio, encodings, extractors, settings
+from featshard import audio, encodings, extractors, moments, settings
 from featshard.config import FeatureConfig, parse_feature
 from featshard.errors import FeatshardError
 from featshard.extractors.per_source import OFFSETS, SourceFeats, SourceOffsets
@@ -43,6 +44,7 @@ class Feature:
             self._storage["tick_power"] = common.tick_power
         self._check_storage()
         self.encoding = encodings.encoding_for(self._storage | {"sample_rate": self.extractor.sample_rate})
+        self.has_moments = self.dtype.startswith("float") and not self.extractor.encoding
         self.suffix = self.encoding.suffix
         # Revision and fingerprint stand for the model and the files, wherever they lie.
         own = {
@@ -91,6 +93,11 @@ class Feature:
     def num_frames(self, duration: float) -> int | None:
         rate = self.extractor.sample_rate
         return self.extractor.num_frames(audio.num_samples(duration, rate)) if rate else None
+
+    def sums(self, array: np.ndarray) -> moments.Sums:
+        shape = self.extractor.shape
+        framed = bool(self.extractor.hop) or array.ndim > 1  # the guess for a user's extractor
+        return moments.sums_of(array, framed if shape is None else shape[:1] == (None,))
 
     def describe(self) -> dict[str, Any]:
         """Return the feature's entry in `dataset.yaml`."""

@@ -31,24 +31,25 @@ def unique_name(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def atomic(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+def atomic(path: Path, scratch: Path | None = None, *, sync: bool = True) -> Iterator[BinaryIO]:
     """Write in `scratch` (by default beside `path`), then rename into place."""
     partial = unique_name(scratch or path.parent, path.name)
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        error.filename = str(path) if error.filename in (None, str(partial)) else error.filename
         raise
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: object, scratch: Path | None = None) -> None:
-    with atomic(path, scratch) as file:
+def write_json(path: Path, value: object, scratch: Path | None = None, *, sync: bool = True) -> None:
+    with atomic(path, scratch, sync=sync) as file:
         file.write(msgspec.json.encode(value) + b"\n")
 
 

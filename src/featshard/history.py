@@ -29,6 +29,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     identity: str = ""
     modified: int = 0
     timing: Timing | None = None
+    progress: tuple[int, float] = (0, 0.0)  # items, and seconds of audio
+    times: tuple[float, float] = (0.0, 0.0)  # of the start and of this note
 
 
 class History(msgspec.Struct):

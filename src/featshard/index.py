@@ -13,6 +13,7 @@ import numpy as np
 from featshard.errors import FeatshardError
 from featshard.files import OpenFile, checksum
 from featshard.items import id_hash
+from featshard.moments import Moments
 from featshard.shards import FORMAT_VERSION, Entry
 
 INDEX_FILE = "index.bin"
@@ -30,6 +31,7 @@ class Header(msgspec.Struct):
     shards: list[int]
     counts: list[int]
     identities: dict[str, list[str]]  # of each feature's tars, in the order of the features
+    moments: dict[str, Moments | None] = {}
     rows: int = 0  # where each section starts
     slots: int = 0
     buckets: int = 0

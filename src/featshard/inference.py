@@ -48,7 +48,7 @@ class StoredExtractor:
             warnings.warn(f"{feature.name}: {remark}", stacklevel=2)
         array = encodings.cast(engine.compute([value], ["input"])[0], feature.dtype)
         # Through the encoding too: a model trained on the store has seen its rounding.
-        return feature.encoding.parse(b"".join(feature.encoding.encode(array)), array.dtype)
+        return feature.encoding.parse(b"".join(feature.encoding.encode(array)), array.dtype).copy()
 
 
 def _as_audio(waveform: Any, rate: int | None) -> Audio:

@@ -14,6 +14,7 @@ from featshard.features import Feature
 from featshard.files import atomic, digest, file_digest, write_json
 from featshard.index import INDEX_FILE, Header, Index, IndexWriter
 from featshard.manifest import Manifest
+from featshard.moments import Accumulator
 from featshard.shards import FORMAT_VERSION, Tar
 from featshard.store import DATASET_FILE, read_dataset_file
 
@@ -49,6 +50,13 @@ class Validation(msgspec.Struct):
     skipped: list[Remark]
     warnings: list[Remark]
     index_checksum: str = ""
+
+
+def read_validation(store: Path) -> Validation:
+    try:
+        return msgspec.json.decode((store / VALIDATION_FILE).read_bytes(), type=Validation)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        raise FeatshardError(f"{store / VALIDATION_FILE} is missing or damaged.") from None
 
 
 def store_digest(features: Sequence[Feature], identities: Identities) -> str:
@@ -101,14 +109,15 @@ def _add_items(
     columns = manifest.source.columns
     header = Header({}, [], [], {feature.name: [] for feature in features})
     described = {feature.name: feature.describe() | {"bytes": 0} for feature in features}
-    seconds = 0.0
+    seconds, sums = 0.0, {name: Accumulator() for name in described}
     shapes: dict[str, validate.Shape] = {}
     for shard in manifest.shards():
         tars = {name: Tar(shards.locate(folders[name], shard.number)) for name in described}
         for name, tar in tars.items():
             if tar.summary.identity != validation.tars[name][shard.number]:
                 raise ShardError(f"{tar.path} has changed since it was validated. Run again.")
-        tables = [tar.table().entries for tar in tars.values()]
+        records = {name: tar.table() for name, tar in tars.items()}
+        tables = [record.entries for record in records.values()]
         if not tables[0]:
             continue
         for feature, entries in zip(features, tables, strict=True):
@@ -131,7 +140,9 @@ def _add_items(
         for name, tar in tars.items():
             header.identities[name].append(tar.summary.identity)
             described[name]["bytes"] += tar.size
+            sums[name].add(records[name].moments)
 
+    header.moments = {name: accumulator.result() for name, accumulator in sums.items()}
     header.dataset = {
         "format_version": FORMAT_VERSION,
         "items": sum(header.counts),

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import xxhash
 
+from featshard import audio, units
 from featshard.assign import Assigner, known_ids
 from featshard.config import RunSettings
 from featshard.errors import SHOWN_PROBLEMS, FeatshardError, Problems
@@ -53,10 +55,25 @@ class Scan:
     left_out: Problems
     filtered: Counter[str]
     notes: list[str]
+    format: str
 
     @property
     def items(self) -> int:
         return sum(shard.items for shard in self.shards)
+
+    @cached_property
+    def durations(self) -> list[tuple[Item, float]]:
+        """The sample's items whose manifest or header states a duration."""
+        stated = ((item, audio.estimate_duration(item, self.source.root)) for item in self.sample)
+        return [(item, duration) for item, duration in stated if duration is not None]
+
+    @property
+    def seconds(self) -> float:
+        return self.items * sum(duration for _, duration in self.durations) / max(1, len(self.durations))
+
+    def describe_length(self) -> str:
+        about = "" if len(self.durations) == self.items else "about "
+        return about + units.hours(self.seconds) if self.durations else "unknown hours"
 
 
 def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spool: Path | None) -> Scan:
@@ -114,6 +131,7 @@ def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spo
         reader.left_out,
         reader.filtered,
         reader.notes,
+        reader.format,
     )
 
 

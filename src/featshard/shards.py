@@ -15,6 +15,7 @@ import xxhash
 from featshard.errors import FeatshardError, ShardError
 from featshard.files import OpenFile, checksum
 from featshard.items import Reads
+from featshard.moments import Moments
 
 FORMAT_VERSION = 1
 RECORD_MEMBER = "__featshard__"
@@ -23,6 +24,8 @@ _END_OF_TAR = bytes(2 * BLOCK)
 _SUMMARY_SIZE = 2 * BLOCK  # fixed, so that one read at the end of a tar finds it
 _SYNC_EVERY = 32 << 20
 _UNSAFE_IN_KEY = re.compile(r"[%./\\\x00-\x1f\x7f]|^_(?=_)")
+_PLAIN_HEADER = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
+_PLAIN_SUM = sum(_PLAIN_HEADER[136:148] + b" " * 8 + _PLAIN_HEADER[156:])
 T = TypeVar("T")
 
 
@@ -35,6 +38,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     duration: float
     shape: tuple[int, ...]
     warnings: list[str]
+    levels: tuple[float, float] | None = None  # of the audio: decibels of full scale, and the share clipped
     offset: int = 0  # of the array's member
     size: int = 0
     checksum: int = 0
@@ -84,6 +88,7 @@ class Summary(msgspec.Struct, frozen=True):
 class Table(msgspec.Struct):
     entries: list[Entry]
     skips: list[Skip]
+    moments: Moments | None = None
 
 
 def key_of(item_id: str) -> str:
@@ -119,6 +124,10 @@ def put_in_place(partial: Path, folder: Path, shard: int, summary: Summary) -> N
 
 
 def _header(name: str, size: int) -> bytes:
+    if name.isascii() and len(name) <= 100 and size < 8**11:  # tarfile's bytes, in a tenth of its time
+        start = name.encode().ljust(100, b"\0") + _PLAIN_HEADER[100:124] + b"%011o\0" % size
+        total = sum(start) + _PLAIN_SUM
+        return start + _PLAIN_HEADER[136:148] + b"%06o\0 " % total + _PLAIN_HEADER[156:]
     info = tarfile.TarInfo(name)  # time, owner and group stay zero
     info.size = size
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "strict")
@@ -184,9 +193,9 @@ class TarWriter:
         if self._position - self._synced > _SYNC_EVERY and self._sync.done():
             self._start_sync()
 
-    def finish(self, skips: list[Skip], digests: Digests) -> Summary:
+    def finish(self, skips: list[Skip], moments: Moments | None, digests: Digests) -> Summary:
         """Write the record. The file can be read from now on; leaving the `with` waits for the disk."""
-        data, summary = record_bytes(Table(self._entries, skips), digests)
+        data, summary = record_bytes(Table(self._entries, skips, moments), digests)
         self._file.write(data)
         self._file.flush()
         self._start_sync()

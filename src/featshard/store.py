@@ -16,7 +16,7 @@ import xxhash
 import yaml
 
 from featshard import encodings, metadata
-from featshard.errors import FeatshardError, ShardError, suggest
+from featshard.errors import FeatshardError, ShardError, suggest, suggest_path
 from featshard.extras import optional
 from featshard.files import checksum
 from featshard.index import Index, Row, require_known_format
@@ -33,7 +33,11 @@ def read_dataset_file(store: Path) -> dict[str, Any]:
         dataset = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(str(found.parent) for found in store.glob(f"*/{DATASET_FILE}"))
-        way_out = f"Open one of: {', '.join(inside)}." if inside else "Check the path, or finish its run."
+        way_out = (
+            f"Open one of: {', '.join(inside)}."
+            if inside
+            else suggest_path(store, "Check the path, or finish its run.")
+        )
         raise FeatshardError(
             f"{store} is not a finished store: it has no {DATASET_FILE}. {way_out}"
         ) from None
@@ -166,6 +170,15 @@ class Store:
             "source_feats": np.concatenate(arrays),
             "source_feat_offsets": np.cumsum([0, *map(len, arrays[:-1])], dtype=np.int64),
         }
+
+    def statistics(self, feature: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and variance over all frames, each shaped like one frame. No array is read."""
+        shape, found = self._layout(feature).fixed_shape, self._index.header.moments.get(feature)
+        if found is None or len(found.sums) != math.prod(shape):
+            raise ValueError(f"{feature!r} has no statistics: tokens and waveforms have none")
+        mean, squares = (np.reshape(values, shape) / found.count for values in (found.sums, found.squares))
+        variance = np.maximum(squares - mean**2, 0)
+        return np.asarray(mean, np.float32), np.asarray(variance, np.float32)
 
     def extractor(self, feature: str, device: str = "cpu", **paths: str) -> Callable[..., np.ndarray]:
         """Return a function that computes `feature` for a new `(waveform, sample_rate)`, or a text.

@@ -66,7 +66,7 @@ def check_tar(tar: Tar, feature: Feature, items: Sequence[Item], columns: metada
 
 def _array_problem(entry: Entry, member: memoryview, feature: Feature, shape: Shape) -> str | None:
     try:
-        array = feature.encoding.parse(bytes(member), np.dtype(feature.dtype))
+        array = feature.encoding.parse(member, np.dtype(feature.dtype))
     except (ValueError, RuntimeError) as error:
         return f"its array does not decode ({error})"
     if array.dtype != feature.dtype:

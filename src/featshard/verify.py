@@ -6,13 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from featshard import shards, streams, validate
 from featshard.errors import FeatshardError, Problems, ShardError
 from featshard.files import file_digest
 from featshard.index import INDEX_FILE, Index
-from featshard.publish import VALIDATION_FILE, Validation
+from featshard.publish import VALIDATION_FILE, read_validation
 from featshard.shards import Tar
 from featshard.store import Store
 
@@ -41,10 +39,10 @@ def _verify_index(store: Path) -> Finding:
     record, index = store / VALIDATION_FILE, store / INDEX_FILE
     finding = Finding(index.stat().st_size)
     try:
-        if msgspec.json.decode(record.read_bytes(), type=Validation).index_checksum != file_digest(index):
+        if read_validation(store).index_checksum != file_digest(index):
             finding.damage = f"{index} is damaged (wrong checksum)"
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        finding.damage = f"{record} is missing or damaged"
+    except FeatshardError as error:
+        finding.damage = str(error)
     if finding.damage:
         with suppress(OSError):
             record.unlink(missing_ok=True)  # without it, the next run indexes again

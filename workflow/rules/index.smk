@@ -11,3 +11,12 @@ rule index:
         "../../envs/base.yaml"
     script:
         "../scripts/index.py"
+
+
+rule stores:
+    """For workflows that import this one: its output is new whenever a store has changed."""
+    input:
+        session.targets,
+    output:
+        touch(session.marker),
+    localrule: True

@@ -1,6 +1,7 @@
 """An item in, a waveform out: decode, cut, mix down, mix, resample."""
 
+from featshard.audio.decode import stated_layout
 from featshard.audio.loading import estimate_duration, load, measure
 from featshard.audio.sound import RESAMPLER, Audio, num_samples
 
-__all__ = ["RESAMPLER", "Audio", "estimate_duration", "load", "measure", "num_samples"]
+__all__ = ["RESAMPLER", "Audio", "estimate_duration", "load", "measure", "num_samples", "stated_layout"]

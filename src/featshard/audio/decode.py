@@ -24,6 +24,7 @@ _CANCELLED = 1e-3  # the share of the channels' energy under which their average
 _SEEKABLE = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b"caff", b".snd")
 _UNKNOWN_LENGTH = 2**62
 _BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
+_MAX_FAST_FLAC = 1 << 25  # samples; that path holds them three times
 _SHORTEN = b"embedded-shorten"
 
 
@@ -46,7 +47,10 @@ def read(item: Item, root: str) -> Audio:
     else:
         with open_audio(item, root) as file, _seekable(file) as sound:
             if sound:
-                frames = _read_span(sound, *_span(item, sound.frames, sound.samplerate))
+                first, count = _span(item, sound.frames, sound.samplerate)
+                frames = _read_flac(file, sound) if count == sound.frames else None
+                if frames is None:
+                    frames = _read_span(sound, first, count)
                 return _mix_down(frames, sound.samplerate, _BITS.get(sound.subtype, 16), item.channel)
         recording = _whole(item, root)
     item = _in_seconds(item, recording.counted_rate)
@@ -90,6 +94,24 @@ def _header_length(item: Item, root: str) -> tuple[float | None, int]:
         return seconds, headers.opus_rate(headers.peek(file, 0, 1024)) or rate
 
 
+def stated_layout(item: Item, root: str) -> tuple[int, int] | None:
+    """Return the sample rate and the channels of an item's file, where its header can be read."""
+    if item.sources:
+        return stated_layout(item.sources[0].item, root)
+    if item.is_command:
+        return None
+    try:
+        with open_audio(item, root) as file:
+            with _seekable(file) as sound:
+                if sound:
+                    return sound.samplerate, sound.channels
+            from featshard.audio import ffmpeg
+
+            return ffmpeg.stated_layout(file)
+    except (ItemError, OSError):
+        return None
+
+
 def check_length(count: int, rate: int) -> None:
     if count <= 0:
         raise ItemError("the audio has no samples")
@@ -126,6 +148,27 @@ def _seekable(file: BinaryIO, whole: bool = False) -> Iterator[soundfile.SoundFi
 
 def _is_shortened(head: bytes) -> bool:
     return head.startswith(b"NIST") and _SHORTEN in head
+
+
+def _read_flac(file: BinaryIO, sound: soundfile.SoundFile) -> np.ndarray | None:
+    """Decode a whole 16-bit FLAC file with dr_flac, which takes 60 % of libsndfile's time.
+
+    It drops a damaged frame in silence. The count then differs, and libsndfile is left to say why.
+    """
+    if (sound.format, sound.subtype) != ("FLAC", "PCM_16") or sound.frames * sound.channels > _MAX_FAST_FLAC:
+        return None
+    import miniaudio
+
+    position = file.tell()  # libsndfile shares it
+    data = headers.peek(file, 0, -1)
+    file.seek(position)
+    try:
+        samples = np.frombuffer(miniaudio.flac_read_s16(data).samples, np.int16)
+    except miniaudio.DecodeError:
+        return None
+    if len(samples) != sound.frames * sound.channels:
+        return None
+    return (samples * np.float32(2**-15)).reshape(sound.frames, -1)
 
 
 def _read_span(sound: soundfile.SoundFile, first: int, count: int) -> np.ndarray:

@@ -45,6 +45,11 @@ class _Unnamed:
             return -1
 
 
+def stated_layout(file: BinaryIO) -> tuple[int, int]:
+    with _open(file) as container:
+        return container.streams.audio[0].rate, container.streams.audio[0].channels
+
+
 def stated_length(file: BinaryIO) -> tuple[float | None, int]:
     """Return the seconds, if the file states them, and the rate."""
     with _open(file) as container:

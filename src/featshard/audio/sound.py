@@ -1,11 +1,13 @@
 """A decoded waveform, and its samples at any rate."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 import soxr
 
 RESAMPLER = "soxr-hq"
+_FULL_SCALE = 0.999
 
 
 @dataclass
@@ -23,6 +25,14 @@ class Audio:
     @property
     def samples(self) -> np.ndarray:
         return self.at(self.rate)
+
+    def levels(self) -> tuple[float, float]:
+        """Return the loudness in decibels of full scale, and the share of samples at full scale."""
+        samples = self.recorded
+        energy = min(float(np.einsum("i,i->", samples, samples)) / len(samples), 1e30)
+        loud = max(samples.max(), -samples.min()) >= _FULL_SCALE
+        clipped = int(np.count_nonzero(np.abs(samples) >= _FULL_SCALE)) / len(samples) if loud else 0.0
+        return round(10 * math.log10(energy + 1e-12), 1), round(clipped, 6)
 
     def at(self, rate: int) -> np.ndarray:
         """Return the samples at `rate`: always `num_samples(duration, rate)` of them."""

@@ -84,6 +84,6 @@ class Extractor:
         raise NotImplementedError
 
     def start(self, waves: Sequence[Any]) -> Callable[[], list[np.ndarray]]:
-        """Start a batch, and return a function that waits for it. A GPU then works while the next is built."""
+        """Start a batch, and return a function that waits for it. A GPU works while the next is built."""
         arrays = self(waves)
         return lambda: arrays

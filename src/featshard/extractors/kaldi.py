@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
+from featshard.extractors.mel_kernel import kernel_for
 from featshard.extractors.spectral import Array, FrameSettings, Spectral
 
 _EPSILON = float(np.finfo(np.float32).eps)
@@ -65,7 +66,7 @@ class Fbank(Spectral):
 
     def __init__(self, settings: FbankSettings, model: Path | None) -> None:
         super().__init__(settings, model)
-        filters = mel_filters(settings)
+        self._filters = filters = mel_filters(settings)
         self.shape = (None, settings.bins + settings.use_energy)
         if empty := int((~filters.any(axis=0)).sum()):
             self.warnings = [f"{empty} of its mel filters cover no frequency; lower `bins`"]
@@ -78,14 +79,23 @@ class Fbank(Spectral):
             self._bands[f"band{first}"] = span = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
             self._tables[f"band{first}"] = band[span]
 
-    def _log_mel(self, squares: Array) -> Array:
-        spectrum = squares if self._settings.use_power else self._spectrum(squares)
-        bands = [spectrum[:, span] @ self._on_device[name] for name, span in self._bands.items()]
-        mel = self._xp.concatenate(bands, axis=1)
-        return self._xp.log(mel.clip(min=_EPSILON))
+    def load(self, device: str, threads: int) -> None:
+        super().load(device, threads)
+        self.kernel = kernel_for(self._settings, self._window_values, self._filters)
+
+    def _compute(self, signal: Array) -> Array:
+        if self._xp is np and self.kernel:
+            return self._from_mel(self.kernel(signal))
+        return super()._compute(signal)
 
     def _from_spectrum(self, squares: Array, out: Array) -> None:
-        out[:, int(self._settings.use_energy) :] = self._log_mel(squares)
+        spectrum = squares if self._settings.use_power else self._spectrum(squares)
+        bands = [spectrum[:, span] @ self._on_device[name] for name, span in self._bands.items()]
+        values = self._from_mel(self._xp.concatenate(bands, axis=1))
+        out[:, -values.shape[1] :] = values
+
+    def _from_mel(self, energies: Array) -> Array:
+        return self._xp.log(energies.clip(min=_EPSILON), out=energies)
 
 
 class Mfcc(Fbank):
@@ -101,8 +111,8 @@ class Mfcc(Fbank):
         if lifter:
             self._tables["dct"] *= 1 + lifter / 2 * np.sin(np.pi * orders / lifter)
 
-    def _from_spectrum(self, squares: Array, out: Array) -> None:
-        out[:] = self._log_mel(squares) @ self._on_device["dct"]
+    def _from_mel(self, energies: Array) -> Array:
+        return super()._from_mel(energies) @ self._on_device["dct"]
 
 
 class Spectrogram(Spectral):

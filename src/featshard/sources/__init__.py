@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from featshard.errors import FeatshardError, Problems, suggest
+from featshard.errors import FeatshardError, Problems, suggest, suggest_path
 from featshard.sources import (
     audiofolder,
     jasper,
@@ -59,7 +59,8 @@ def open_source(source: SourceSettings, problems: Problems) -> Reader:
 def _format_of(source: SourceSettings) -> str:
     path = Path(source.path)
     if not path.exists():
-        raise FeatshardError(f"{path} does not exist. Correct the source's path in the config.")
+        way_out = suggest_path(path, "Correct the source's path.")
+        raise FeatshardError(f"{path} does not exist. {way_out}")
     if not (path.is_dir() or path.is_file()):
         raise FeatshardError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
     if source.format is not None:

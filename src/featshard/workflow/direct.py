@@ -1,11 +1,13 @@
 """The workflow's steps in one process, without Snakemake: for benchmarks on bare machines, and tests."""
 
-from featshard import extract
+from featshard import extract, streams
 from featshard.config import Config
 from featshard.engine import Engine
+from featshard.history import Note
 from featshard.workflow import steps
 from featshard.workflow.lifecycle import Lifecycle
 from featshard.workflow.orders import Machine
+from featshard.workflow.run import Job, Run
 
 
 def build(config: Config, threads: int = 1) -> None:
@@ -16,22 +18,28 @@ def build(config: Config, threads: int = 1) -> None:
         life.prepare(run)
         for source in plan.sources:
             steps.store_manifest(run, source.name)
-            for name, jobs in run.orders.sources[source.name].jobs.items():
-                feature = run.features[name]
-                if any(job.rule != "repack" for job in jobs.values()):
-                    steps.fetch(run, name)
-                on_gpu = any(job.rule == "extract_gpu" for job in jobs.values())
-                engine = Engine(feature, "cuda" if on_gpu else "cpu", threads)
-                for job in jobs.values():
-                    for shard in job.shards:
-                        made = extract.make_tar(
-                            run.target(source.name, feature),
-                            shard,
-                            None if job.rule == "repack" else engine,
-                            afresh=shard in job.afresh,
-                        )
-                        run.note_done(source.name, name, shard, made)
+            for name in source.tasks:
+                _make_feature(run, source.name, name, threads)
             if source.will_publish:
                 steps.publish_store(run, source.name, steps.audit_source(run, source.name))
     finally:
         life.finish()
+
+
+def _make_feature(run: Run, source: str, name: str, threads: int) -> None:
+    feature, jobs = run.features[name], run.orders.sources[source].jobs[name].values()
+    if any(job.rule != "repack" for job in jobs):
+        steps.fetch(run, name)
+    engine = Engine(feature, "cuda" if any(job.rule == "extract_gpu" for job in jobs) else "cpu", threads)
+    target = run.target(source, feature)
+
+    def make(task: tuple[Job, int]) -> None:
+        job, shard = task
+        made = extract.make_tar(
+            target, shard, None if job.rule == "repack" else engine, afresh=shard in job.afresh
+        )
+        run.note_done(Note(source, name, shard, "done"), made)
+
+    tasks = [(job, shard) for job in jobs for shard in job.shards]
+    at_once = engine.tars_at_once
+    list(streams.parallel_map(make, tasks, at_once) if at_once > 1 else map(make, tasks))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from featshard import audio, timing, units
+from featshard import timing, units
 from featshard.errors import plural
 from featshard.features import Feature
 from featshard.items import Item
@@ -27,14 +27,8 @@ def describe(plan: Plan, orders: Orders) -> str:
     lines, warnings = [f"Plan for {output}"], []
     total_bytes, total_tars, total_jobs = 0.0, 0, 0
     for source in plan.sources:
-        found, sample = source.scan, _sample(source)
-        seconds = found.items * float(np.mean([duration for _, duration in sample])) if sample else 0
-        length = ("" if len(sample) == found.items else "about ") + units.hours(seconds)
-        counts = [
-            plural(found.items, "item"),
-            length if sample else "unknown hours",
-            plural(len(found.shards), "shard"),
-        ]
+        found, sample, seconds = source.scan, source.scan.durations, source.scan.seconds
+        counts = [plural(found.items, "item"), found.describe_length(), plural(len(found.shards), "shard")]
         lines.append(f"  {source.name}: {', '.join(counts)}")
         sizes = {shard.number: shard.items for shard in found.shards}
         for name, tasks in source.tasks.items():
@@ -70,13 +64,6 @@ def describe(plan: Plan, orders: Orders) -> str:
         warnings += [f"feature {name!r}: {warning}" for warning in feature.extractor.warnings]
     warnings += [f"feature {name!r}: {cause}" for name, cause in plan.unreachable.items()]
     return "\n".join(lines + [f"warning: {warning}" for warning in warnings])
-
-
-def _sample(source: SourcePlan) -> Sample:
-    durations = (
-        (item, audio.estimate_duration(item, source.scan.source.root)) for item in source.scan.sample
-    )
-    return [(item, duration) for item, duration in durations if duration is not None]
 
 
 def _item_bytes(feature: Feature | None, sample: Sample) -> float:

@@ -8,13 +8,13 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from featshard import extract, history, units
+from featshard import extract, history, streams, units
 from featshard.engine import Engine
 from featshard.errors import FeatshardError, explain, plural
 from featshard.features import Feature
@@ -22,7 +22,7 @@ from featshard.history import Note
 from featshard.workflow import gpus
 from featshard.workflow.run import Run
 
-_PROGRESS_SECONDS = 15
+_PROGRESS_SECONDS = 2
 log = logging.getLogger("featshard")
 
 
@@ -32,14 +32,23 @@ class JobRunner:
         self._job = run.orders.sources[source].jobs[feature][name]
         self._feature = Feature.from_spec(run.orders.features[feature])
         self._log_file = str(log_file.resolve())
+        self._notes: list[Note] = []
+        self._warning, self._no_gpu = "", ""
         self._engine: Engine | None = None
-        self._warning, self._counted = "", 0.0
+        if self._job.rule != "repack":
+            self._engine = Engine(
+                self._feature, self._gpu() if self._job.rule == "extract_gpu" else "cpu", threads
+            )
+        self._startup = _age()
 
     def make_tars(self) -> bool:
         """Return whether all are made. One that fails does not stop the others."""
         _keep_freed_memory()
         log.debug("%s on %s, with %s", self._job.rule, socket.gethostname(), plural(self._threads, "thread"))
-        return all([self._make(shard) for shard in self._job.shards])  # noqa: C419 - no short cut
+        signal.signal(signal.SIGTERM, self._stopped)
+        signal.signal(signal.SIGINT, self._stopped)
+        at_once = self._engine.tars_at_once if self._engine else 1
+        return all(list(streams.parallel_map(self._make, self._job.shards, at_once)))
 
     def _make(self, shard: int) -> bool:
         label = f"{self._source}/{self._feature.name}/{shard:06d}"
@@ -52,24 +61,26 @@ class JobRunner:
             log.error("%s failed, and is not tried again:\n%s", label, earlier.cause)
             return False
 
-        note = Note(self._source, self._feature.name, shard, "started", self._log_file)
-        signal.signal(signal.SIGTERM, lambda number, frame: self._stopped(note, frame))
+        note = Note(self._source, self._feature.name, shard, "started", self._log_file, warning=self._warning)
+        note.times = (time.time(), time.time())
+        self._notes.append(note)
         started = time.monotonic()
         try:
             self._run.note(note)
+            if self._no_gpu:
+                raise FeatshardError(self._no_gpu)
             made = extract.make_tar(
                 self._run.target(self._source, self._feature),
                 shard,
-                self._get_engine(),
+                self._engine,
                 afresh=shard in self._job.afresh,
-                progress=_progress(label),
+                progress=partial(self._progress, note),
             )
-            if made.timing:  # the first tar also pays for Python's start, and for finding the GPU
-                made.timing.startup += (extra := max(0, _age() - self._counted - made.timing.wall))
-                made.timing.wall += extra
-                self._counted = _age()
-            note.state = "done"
-            self._run.note_done(self._source, self._feature.name, shard, made, self._warning)
+            if made.timing and shard == self._job.shards[0]:  # it pays for Python's start and the GPU's
+                made.timing.startup += self._startup
+                made.timing.wall += self._startup
+            note.times = (note.times[0], time.time())
+            self._run.note_done(note, made)
         except Exception as error:
             self._fail(note, error)
             log.error("%s failed:\n%s", label, note.cause)
@@ -79,6 +90,12 @@ class JobRunner:
         what = f"{plural(summary.items, 'item')}{skipped}, {units.size(summary.size)}"
         log.info("%s: written and validated (%s, %.1f s)", label, what, time.monotonic() - started)
         return True
+
+    def _progress(self, note: Note, items: int, seconds: float) -> None:
+        note.progress = (items, seconds)
+        if time.time() - note.times[1] >= _PROGRESS_SECONDS:
+            note.times = (note.times[0], time.time())
+            self._run.note(note)
 
     def _fail(self, note: Note, error: Exception) -> None:
         if not self._run.folder.exists():
@@ -96,18 +113,16 @@ class JobRunner:
         with suppress(OSError):  # the disk may be full
             self._run.note(note)
 
-    def _stopped(self, note: Note, frame: FrameType | None) -> NoReturn:
-        if note.state == "started":
-            note.state, note.cause = "failed", "  the job was stopped: cancelled, preempted or out of time."
-            with suppress(OSError):
-                self._run.note(note)
-        os._exit(128 + signal.SIGTERM)  # at once: a thread may be deep in a long batch
-
-    def _get_engine(self) -> Engine | None:
-        if self._engine is None and self._job.rule != "repack":
-            device = self._gpu() if self._job.rule == "extract_gpu" else "cpu"
-            self._engine = Engine(self._feature, device, self._threads)
-        return self._engine
+    def _stopped(self, number: int, frame: FrameType | None) -> NoReturn:
+        for note in self._notes:
+            if note.state == "started":
+                note.state, note.cause = (
+                    "failed",
+                    "  the job was stopped: cancelled, preempted or out of time.",
+                )
+                with suppress(OSError):
+                    self._run.note(note)
+        os._exit(128 + number)  # at once: a thread may be deep in a long batch
 
     def _gpu(self) -> str:
         if self._run.orders.local_gpus and "torch" not in sys.modules:
@@ -121,9 +136,10 @@ class JobRunner:
             f"the job was given a GPU, but PyTorch {torch.__version__} on {socket.gethostname()} finds none"
         )
         if self._feature.config.common.device == "cuda":
-            raise FeatshardError(f"{cause}. Check the driver and PyTorch's CUDA build, or set `device: cpu`.")
-        self._warning = f"{cause}, so it ran on CPU. `device: cuda` makes this an error."
-        log.warning("warning: %s", self._warning)
+            self._no_gpu = f"{cause}. Check the driver and PyTorch's CUDA build, or set `device: cpu`."
+        else:
+            self._warning = f"{cause}, so it ran on CPU. `device: cuda` makes this an error."
+            log.warning("warning: %s", self._warning)
         return "cpu"
 
 
@@ -142,16 +158,3 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
         mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-
-
-def _progress(label: str) -> Callable[[int, int, float], None]:
-    started = shown = time.monotonic()
-
-    def show(done: int, total: int, seconds: float) -> None:
-        nonlocal shown
-        if (now := time.monotonic()) - shown >= _PROGRESS_SECONDS and done < total:
-            shown, spent = now, now - started
-            speed, left = seconds / spent, spent * (total - done) / done
-            log.info("%s: %d of %d items, %.0f x real time, %.0f s left", label, done, total, speed, left)
-
-    return show

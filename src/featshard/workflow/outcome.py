@@ -1,52 +1,17 @@
 """What a run says at its end, and what `featshard status` says at any time."""
 
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
-
 from featshard import shards, timing, units
 from featshard.config import Config
-from featshard.errors import SHOWN_PROBLEMS, Problems, plural
+from featshard.errors import SHOWN_PROBLEMS, plural
 from featshard.history import Note, load_history, read_notes, run_folders
 from featshard.plan import Plan, SourcePlan, make_plan
-from featshard.publish import VALIDATION_FILE, Remark, Validation
-from featshard.store import Store
 from featshard.workflow import lock
 
 _KILLED = "  the job was killed before it could say why: out of memory, out of time, or with its run."
-
-
-def made(path: Path) -> str:
-    """Describe a finished store, and how to read it."""
-    store = Store(path)
-    info, shown = store.info, os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
-    counts = [plural(len(store), "item"), units.hours(info["seconds"]), plural(info["shards"], "shard")]
-    lines = [f"{shown}: {', '.join(counts)}"]
-    for name, entry in info["features"].items():
-        shape = ", ".join("frames" if size is None else str(size) for size in entry["shape"])
-        lines.append(f"  {name}: {entry['dtype']} ({shape}), {units.size(entry['bytes'])}")
-    validation = msgspec.json.decode((path / VALIDATION_FILE).read_bytes(), type=Validation)
-    for remarks, what in ((validation.skipped, "skipped item"), (validation.warnings, "warning")):
-        if remarks:
-            lines += [f"{plural(len(remarks), what)}, all listed in {VALIDATION_FILE}:", _remarks(remarks)]
-    lines += [
-        "Read it in Python:",
-        "  import featshard",
-        f"  store = featshard.open({shown!r})",
-        f"  store[{store[0]['id']!r}][{store.features[0]!r}]",
-    ]
-    return "\n".join(lines)
-
-
-def _remarks(remarks: Iterable[Remark]) -> str:
-    problems = Problems()
-    for remark in remarks:
-        problems.add(f"item {remark.id!r} ({remark.audio}): {remark.cause}")
-    return problems.lines()
 
 
 def failures(run_folder: Path) -> str:

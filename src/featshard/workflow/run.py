@@ -85,9 +85,14 @@ class Run:
         return Target(feature, manifest, policy, Path(orders.folders[feature.name]), scratch)
 
     def note(self, note: Note) -> None:
-        write_json(history.note_path(self.folder, note.source, note.feature, note.shard), note)
+        # Not synced: a lost note costs one reread.
+        write_json(history.note_path(self.folder, note.source, note.feature, note.shard), note, sync=False)
 
-    def note_done(self, source: str, feature: str, shard: int, tar: Validated, warning: str = "") -> None:
-        note = Note(source, feature, shard, "done", warning=warning, timing=tar.timing)
-        note.identity, note.modified = tar.summary.identity, tar.modified
+    def note_done(self, note: Note, tar: Validated) -> None:
+        note.state, note.identity, note.modified, note.timing = (
+            "done",
+            tar.summary.identity,
+            tar.modified,
+            tar.timing,
+        )
         self.note(note)

@@ -13,14 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from snakemake.io import IOFile
 
 from featshard import config, config_file
 from featshard.errors import FeatshardError, explain
+from featshard.files import digest
 from featshard.history import read_notes
+from featshard.inspection import summary
 from featshard.plan import Plan
+from featshard.store import Store
 from featshard.workflow import forecast, outcome, slurm, tidy
 from featshard.workflow.lifecycle import Lifecycle
 from featshard.workflow.orders import Machine
+from featshard.workflow.progress import Progress
 from featshard.workflow.run import LINKS, Orders, Run
 
 SOURCE = f"{LINKS}/{{run}}/sources/{{source}}"
@@ -45,12 +50,14 @@ class Session:
         self._run: Run | None = None
         self._plan: Plan | None = None
         self._targets: list[str] | None = None
+        self.marker = f"{LINKS}/stores-{digest(str(values.get('output')))}.done"
 
     def targets(self, wildcards: Any) -> list[str]:
+        if not self._workflow.is_main_process:  # a job of the workflow that imports this one
+            return []
         if self._targets is None:
             with _plain_errors():
-                # Snakemake would run a target that has no inputs, and not say that nothing is to be done.
-                self._targets = self._start() or [self._workflow.main_snakefile]
+                self._targets = self._start()
         return self._targets
 
     def job_inputs(self, wildcards: Any) -> list[str]:
@@ -74,17 +81,19 @@ class Session:
 
     def succeeded(self) -> None:
         if self._run and self._plan:
+            self._progress.stop()
             with _plain_errors():
                 warnings = {note.warning: None for note in read_notes(self._run.folder) if note.warning}
                 self._life.finish()
                 for source in self._plan.sources:
                     if source.will_publish and (source.store / "dataset.yaml").exists():
-                        _say(outcome.made(source.store))
+                        _say(summary.of_store(Store(source.store)))
                 for warning in warnings:
                     _say(f"warning: {warning}")
 
     def failed(self) -> None:
         if self._run and self._plan:
+            self._progress.stop()
             with _plain_errors():
                 tidy.remove_partials(Path(self._run.orders.output))
                 atexit.register(_say, outcome.failures(self._run.folder))  # below Snakemake's own errors
@@ -114,9 +123,17 @@ class Session:
                 Path(LINKS).mkdir(parents=True, exist_ok=True)
                 Path(LINKS, run.id).symlink_to(run.folder)
                 slurm.watch_job_states()
+                self._progress = Progress(plan, run.folder, interval=1 if workflow.local_exec else 5)
+                self._progress.start(workflow.output_settings.verbose)
             else:
                 self._life.finish()
-        return [] if workflow.touch else targets
+        # The marker's record names an earlier run's receipts, which Snakemake would take for changed inputs.
+        if not dry:
+            workflow.persistence.cleanup_metadata(IOFile(self.marker, rule=None))
+        # With no inputs at all, Snakemake would run the target and not say that nothing is to be done.
+        finished = [str(source.store / "dataset.yaml") for source in plan.sources if source.published]
+        existing = [path for path in finished if "{" not in path] or [workflow.main_snakefile]
+        return targets if targets and not workflow.touch else existing
 
     def _config(self) -> config.Config:
         files = [config_file.original(Path(path)) for path in self._workflow.configfiles]

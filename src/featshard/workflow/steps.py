@@ -14,7 +14,7 @@ from featshard import audit, models, publish
 from featshard.errors import FeatshardError, explain
 from featshard.extract import Validated
 from featshard.files import atomic
-from featshard.history import load_history
+from featshard.history import Note, load_history
 from featshard.manifest import MANIFEST_FILE
 from featshard.workflow.job import JobRunner
 from featshard.workflow.run import Run, scratch_folder
@@ -28,7 +28,7 @@ def _step(run_id: str, receipt: str, log_file: str) -> Iterator[Run]:
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.addHandler(terminal := logging.StreamHandler())
-    terminal.setLevel(logging.INFO)
+    terminal.setLevel(logging.WARNING)  # the run shows progress itself
     try:
         run = Run.load(run_id)
         log.addHandler(logging.FileHandler(log_file, encoding="utf-8"))
@@ -94,7 +94,7 @@ def audit_source(run: Run, source: str) -> publish.Validation:
 
     def on_reread(feature: str, shard: int, tar: Validated) -> None:
         log.info("%s/%s/%06d: reread and validated", source, feature, shard)
-        run.note_done(source, feature, shard, tar)
+        run.note_done(Note(source, feature, shard, "done"), tar)
 
     targets = [run.target(source, feature) for feature in run.features.values()]
     return audit.audit(targets, run.orders.max_skipped, partial(history.was_reread, source), on_reread)

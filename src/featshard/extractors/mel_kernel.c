@@ -1,0 +1,121 @@
+/* Frames in, mel energies out: offset removal, pre-emphasis, window, FFT, power and filters in one pass.
+ *
+ * Eight frames go through side by side, one in each lane of a vector, so the FFT needs no shuffles and
+ * its data stays in the L1 cache. mel_kernel.py builds the tables and checks the sizes.
+ */
+#include <stddef.h>
+#include <stdint.h>
+
+enum { LANES = 8, MAX_FFT = 4096 };
+typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
+typedef struct { lanes re, im; } pair;
+
+typedef struct {
+    int32_t hop, window_size, fft_size, bins;
+    float preemphasis, mean_share; /* 1 / window_size, or 0 to keep the offset */
+    const float *window;           /* halved, which the last step of the real FFT needs */
+    const float *twiddles;         /* cos and sin of -2 pi k / fft_size */
+    const int32_t *reversed;       /* bit-reversed places, of fft_size / 2 */
+    const int32_t *spans;          /* each filter's first frequency and count */
+    const float *weights;          /* the filters' weights, one after another */
+} tables;
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE void store_rotated(pair *out, const pair *z, const float *twiddle) {
+    *out = (pair){z->re * twiddle[0] - z->im * twiddle[1], z->re * twiddle[1] + z->im * twiddle[0]};
+}
+
+/* In place, two radix-2 stages at a time. The result is in bit-reversed order. */
+INLINE void complex_fft(pair *z, int size, const float *twiddles) {
+    int span = size;
+    for (; span >= 4; span /= 4) {
+        const int quarter = span / 4, step = 4 * size / span;
+        for (int j = 0; j < quarter; j++)
+            for (pair *a = z + j; a < z + size; a += span) {
+                pair *b = a + quarter, *c = b + quarter, *d = c + quarter;
+                const pair sum = {a->re + c->re, a->im + c->im}, diff = {a->re - c->re, a->im - c->im};
+                const pair other = {b->re + d->re, b->im + d->im}, turned = {b->im - d->im, d->re - b->re};
+                *a = (pair){sum.re + other.re, sum.im + other.im};
+                store_rotated(b, &(pair){sum.re - other.re, sum.im - other.im}, twiddles + 2 * j * step);
+                store_rotated(c, &(pair){diff.re + turned.re, diff.im + turned.im}, twiddles + j * step);
+                store_rotated(d, &(pair){diff.re - turned.re, diff.im - turned.im}, twiddles + 3 * j * step);
+            }
+    }
+    if (span == 2)
+        for (pair *a = z; a < z + size; a += 2) {
+            const pair first = a[0], second = a[1];
+            a[0] = (pair){first.re + second.re, first.im + second.im};
+            a[1] = (pair){first.re - second.re, first.im - second.im};
+        }
+}
+
+INLINE void load_frames(lanes *x, const float *const *f, const tables *t) {
+    lanes even = {0}, odd = {0};
+    for (int n = 0; n < t->window_size; n++) {
+        x[n] = (lanes){f[0][n], f[1][n], f[2][n], f[3][n], f[4][n], f[5][n], f[6][n], f[7][n]};
+        const lanes sum = even + x[n]; /* two sums in turn, so that no addition waits for the last */
+        even = odd;
+        odd = sum;
+    }
+    const lanes mean = (even + odd) * t->mean_share;
+    const float preemphasis = t->preemphasis, *window = t->window;
+    lanes previous = x[0] - mean;
+    for (int n = 0, size = t->window_size; n < size; n++) {
+        const lanes sample = x[n] - mean;
+        x[n] = (sample - preemphasis * previous) * window[n];
+        previous = sample;
+    }
+    for (int n = t->window_size, size = t->fft_size; n < size; n++) x[n] = (lanes){0};
+}
+
+/* The even and odd samples went in as real and imaginary parts. Separate their spectra, and join them. */
+INLINE void real_power(lanes *power, const pair *z, const tables *t) {
+    const int half = t->fft_size / 2;
+    for (int k = 0; k <= half / 2; k++) {
+        const pair *a = z + t->reversed[k], *b = z + t->reversed[(half - k) & (half - 1)];
+        const pair even = {a->re + b->re, a->im - b->im};
+        pair odd;
+        store_rotated(&odd, &(pair){a->im + b->im, b->re - a->re}, t->twiddles + 2 * k);
+        const pair low = {even.re + odd.re, even.im + odd.im}, high = {even.re - odd.re, even.im - odd.im};
+        power[k] = low.re * low.re + low.im * low.im;
+        power[half - k] = high.re * high.re + high.im * high.im;
+    }
+}
+
+INLINE void run(const float *signal, ptrdiff_t frames, const tables *t, float *out) {
+    union { lanes samples[MAX_FFT]; pair pairs[MAX_FFT / 2]; } work;
+    lanes power[MAX_FFT / 2 + 1];
+    for (ptrdiff_t first = 0; first < frames; first += LANES) {
+        const int used = frames - first < LANES ? (int)(frames - first) : LANES;
+        const float *starts[LANES];
+        for (int lane = 0; lane < LANES; lane++) starts[lane] = signal + (first + lane % used) * t->hop;
+        load_frames(work.samples, starts, t);
+        complex_fft(work.pairs, t->fft_size / 2, t->twiddles);
+        real_power(power, work.pairs, t);
+        const float *weight = t->weights;
+        for (int bin = 0, bins = t->bins; bin < bins; bin++) {
+            lanes energy = {0};
+            const lanes *from = power + t->spans[2 * bin];
+            for (int k = 0, count = t->spans[2 * bin + 1]; k < count; k++) energy += from[k] * *weight++;
+            for (int lane = 0; lane < used; lane++) out[(first + lane) * bins + bin] = energy[lane];
+        }
+    }
+}
+
+#if defined(__x86_64__)
+__attribute__((target("avx2,fma"))) static void run_avx2(
+    const float *signal, ptrdiff_t frames, const tables *t, float *out) {
+    run(signal, frames, t, out);
+}
+#endif
+
+void mel_energies(const float *signal, ptrdiff_t frames, const tables *t, float *out) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        run_avx2(signal, frames, t, out);
+        return;
+    }
+#endif
+    run(signal, frames, t, out);
+}

@@ -1,0 +1,1 @@
+"""Ways to look at a finished store: a summary, plots and a report."""

@@ -1,0 +1,99 @@
+"""Figures of items and stores. Users' text is drawn as it is, never as TeX."""
+
+import base64
+import io
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from featshard.errors import FeatshardError
+from featshard.store import Store
+
+_WIDTH = 9  # inches
+_MAX_COLUMNS = 4000
+_COLOUR = "#2f6690"
+
+
+def _figure(rows: int, height: float) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=(_WIDTH, 0.4 + height * rows), layout="constrained")
+    axes = list(figure.subplots(rows, squeeze=False)[:, 0])
+    for plot in axes:
+        plot.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def of_item(store: Store, item: Mapping[str, Any]) -> Figure:
+    figure, axes = _figure(len(store.features), 1.9)
+    title = textwrap.shorten(f"{item['id']}: {item['text']}", 110, placeholder=" ...")
+    figure.suptitle(title, parse_math=False, fontsize=10, x=0.01, ha="left")
+    for plot, name in zip(axes, store.features, strict=True):
+        array, shift = np.atleast_1d(item[name]), store.info["features"][name]["frame_shift"]
+        end, step = len(array) * (shift or 1), -(-len(array) // _MAX_COLUMNS) or 1
+        plot.set(ylabel=name, xlabel="seconds" if shift else "position")
+        if array.ndim == 1 and step > 1:  # a waveform: its envelope
+            starts = np.arange(0, len(array), step)
+            low, high = np.minimum.reduceat(array, starts), np.maximum.reduceat(array, starts)
+            plot.fill_between(starts * (shift or 1), low, high, color=_COLOUR, linewidth=0.3)
+            plot.set_xlim(0, end)
+        elif array.ndim == 1:
+            plot.plot(np.arange(len(array)) * (shift or 1), array, color=_COLOUR, linewidth=0.8, marker=".")
+        elif array.size:
+            rows = array[::step].reshape(len(array[::step]), -1).T.astype(np.float32)
+            low, high = np.percentile(rows, [1, 99])
+            plot.imshow(
+                rows,
+                origin="lower",
+                aspect="auto",
+                vmin=low,
+                vmax=high,
+                extent=(0, end, 0, len(rows)),
+                interpolation="nearest",
+            )
+    return figure
+
+
+def histogram(values: np.ndarray, label: str, counted: str) -> Figure:
+    figure, (plot,) = _figure(1, 2.0)
+    plot.hist(values, bins=50, color=_COLOUR)
+    plot.set(xlabel=label, ylabel=counted)
+    return figure
+
+
+def spread(mean: np.ndarray, deviation: np.ndarray) -> Figure:
+    figure, (plot,) = _figure(1, 2.0)
+    mean, deviation = mean.ravel(), deviation.ravel()
+    plot.fill_between(
+        range(len(mean)), mean - deviation, mean + deviation, color=_COLOUR, alpha=0.25, linewidth=0
+    )
+    plot.plot(mean, color=_COLOUR, linewidth=1, marker="." if len(mean) < 100 else None)
+    plot.set(xlabel="dimension", ylabel="mean and deviation")
+    return figure
+
+
+def lines(series: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], x_label: str, y_label: str) -> Figure:
+    figure, (plot,) = _figure(1, 2.0)
+    for name, (x, y) in series.items():
+        plot.plot(x, y, label=name, linewidth=1, marker="." if len(x) < 100 else None)
+    plot.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))
+    plot.xaxis.get_major_locator().set_params(integer=True)
+    if len(series) <= 8:
+        figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def save(figure: Figure, target: Path | io.BytesIO, form: str) -> None:
+    if form not in figure.canvas.get_supported_filetypes():
+        raise FeatshardError(f"{target}: a plot cannot be saved with this suffix. Use .png, .pdf or .svg.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the font lacks some alphabets
+        figure.savefig(target, format=form, dpi=110)
+
+
+def data_url(figure: Figure) -> str:
+    save(figure, data := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"

@@ -1,0 +1,70 @@
+"""What a report says of a store's items. It reads the tars' records, and arrays only for a sample."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from featshard.index import Index
+from featshard.shards import Entry, Tar, tar_path
+from featshard.store import Store
+
+SILENT_DECIBELS = -60.0
+CLIPPED_SHARE = 0.001
+MAX_CHARACTERS_PER_SECOND = 35.0  # fast speech has about 20
+SHOWN = 20
+TOKEN_SAMPLE = 500
+
+
+@dataclass
+class Outliers:
+    title: str
+    rule: str
+    count: int = 0
+    worst: list[tuple[float, str, str, str]] = field(default_factory=list)  # severity, id, measure, text
+
+    def add(self, severity: float, item_id: str, measure: str, text: str) -> None:
+        self.count += 1
+        self.worst = sorted([*self.worst, (severity, item_id, measure, text)], reverse=True)[:SHOWN]
+
+
+def durations(store: Store) -> np.ndarray:
+    return np.concatenate([seconds.astype(np.float32) for seconds, _ in Index(store.path).lengths()])
+
+
+def outliers(store: Store) -> list[Outliers]:
+    silent = Outliers("Silence", f"quieter than {SILENT_DECIBELS:g} dB of full scale")
+    clipped = Outliers("Clipping", f"over {CLIPPED_SHARE:.1%} of samples at full scale")
+    wordy = Outliers("Transcript too long", f"over {MAX_CHARACTERS_PER_SECOND:g} characters per second")
+    measured = False
+    for item, entry in zip(store, _entries(store), strict=True):
+        if (pace := len(item["text"]) / item["duration"]) > MAX_CHARACTERS_PER_SECOND:
+            wordy.add(pace, item["id"], f"{pace:,.0f} per second", item["text"])
+        if entry.levels:
+            measured, (decibels, share) = True, entry.levels
+            if decibels < SILENT_DECIBELS:
+                silent.add(-decibels, item["id"], f"{decibels:g} dB", item["text"])
+            if share > CLIPPED_SHARE:
+                clipped.add(share, item["id"], f"{share:.1%}", item["text"])
+    return [silent, clipped, wordy] if measured else [wordy]
+
+
+def _entries(store: Store) -> Iterator[Entry]:
+    """Yield the entries of a feature that decoded the audio, if there is one."""
+    features = store.info["features"]
+    name = next((name for name in features if features[name]["resampler"]), store.features[0])
+    for shard in Index(store.path).header.shards:
+        yield from Tar(tar_path(store.path / name, shard)).table().entries
+
+
+def sample(store: Store, count: int) -> list[int]:
+    return sorted(np.random.default_rng(0).choice(len(store), min(count, len(store)), replace=False).tolist())
+
+
+def token_counts(store: Store, feature: str) -> list[np.ndarray]:
+    """Return for each codebook how often its tokens occur in a sample, the commonest first."""
+    arrays = [np.atleast_1d(store[position][feature]) for position in sample(store, TOKEN_SAMPLE)]
+    tokens = np.concatenate(arrays)
+    columns = tokens.reshape(len(tokens), math.prod(tokens.shape[1:])).T
+    return [np.sort(np.unique(column, return_counts=True)[1])[::-1] for column in columns]

@@ -1,0 +1,115 @@
+"""`featshard init`: looks at a corpus, and writes a commented config for it."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from featshard import audio
+from featshard.config import RunSettings
+from featshard.errors import FeatshardError, plural
+from featshard.scan import Scan, scan
+from featshard.sources import SourceSettings
+
+PRESETS = {
+    "asr": ("filterbanks for speech recognition", ["fbank: {extractor: fbank, bins: 80}"]),
+    "wavlm": (
+        "WavLM layers, aligned for Lhotse",
+        ["wavlm: {extractor: ssl, model: microsoft/wavlm-base-plus, layers: [6, 12], align: true}"],
+    ),
+    "tts": (
+        "codec tokens and their audio, for speech synthesis",
+        [
+            "tokens: {extractor: codec, model: facebook/encodec_24khz, bandwidth: 6, dtype: uint16}",
+            "audio: {extractor: audio, format: flac, sample_rate: 24000}",
+        ],
+    ),
+}
+_TEMPLATE = """\
+# Plan:     featshard run {file} -n
+# Run:      featshard run {file}
+# On Slurm: featshard run {file} --profile slurm
+output: results
+shard_size: 1000      # items per tar
+on_error: fail        # or skip: leave bad items out, and list them
+
+sources:
+  # {found}
+  {name}:
+    path: {path}{options}
+    # limit: 50       # try the config on a few items
+    # shuffle: 0      # spread the speakers over the shards
+    # speeds: [0.9, 1.0, 1.1]
+
+features:
+{features}
+"""
+
+
+def write_config(source: Path, file: Path, preset: str, root: Path | None, allow_commands: bool) -> str:
+    """Write `file`, and return what was found."""
+    if file.exists():
+        raise FeatshardError(f"{file} exists. Remove it, or choose another name with --output.")
+    source = source.absolute()
+    options = ({"root": str(root.absolute())} if root else {}) | (
+        {"allow_commands": True} if allow_commands else {}
+    )
+    name = (
+        re.sub(r"[^A-Za-z0-9_-]+", "_", source.resolve().name.partition(".")[0]).lstrip("-")[:64] or "corpus"
+    )
+    settings = SourceSettings(
+        path=str(source), root=str(root.absolute()) if root else None, allow_commands=allow_commands
+    )
+    with TemporaryDirectory() as no_store:
+        found = scan(name, settings, RunSettings(), Path(no_store), None)
+    summary = _summary(found)
+    features = []
+    for key, (purpose, lines) in PRESETS.items():
+        features += [f"  # {purpose}", *(f"  {'' if key == preset else '# '}{line}" for line in lines)]
+    file.write_text(
+        _TEMPLATE.format(
+            file=re.sub(r"\s", " ", file.name),
+            found=summary,
+            name=name if re.fullmatch(r"[a-z_][\w-]{5,}", name, re.I) else _quoted(name),  # not `no` or `007`
+            path=_quoted(str(source)),
+            options="".join(f"\n    {key}: {_quoted(value)}" for key, value in options.items()),
+            features="\n".join(features),
+        ),
+        encoding="utf-8",
+    )
+    left_out = [f"warning: {plural(found.left_out.count, 'file')} left out:", found.left_out.lines()]
+    return "\n".join(
+        [
+            f"{source}: {summary}",
+            *(left_out if found.left_out.count else []),
+            *(f"warning: {note}" for note in found.notes),
+            f"Wrote {file}, with {PRESETS[preset][0]}. Next: featshard run {file}",
+        ]
+    )
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _summary(found: Scan) -> str:
+    layouts = [audio.stated_layout(item, found.source.root) for item in found.sample[:200]]
+    rates, channels = (Counter(layout[axis] for layout in layouts if layout) for axis in (0, 1))
+    return ", ".join(
+        [
+            f"format {found.format}",
+            plural(found.items, "item"),
+            found.describe_length(),
+            _shares(rates, "Hz") or "unknown rate",
+            "mono" if set(channels) == {1} else _shares(channels, "channels") or "unknown channels",
+        ]
+    )
+
+
+def _shares(counts: Counter[int], unit: str) -> str:
+    if len(counts) == 1:
+        return f"{next(iter(counts))} {unit}"
+    return " and ".join(
+        f"{value} {unit} ({count / counts.total():.0%})" for value, count in counts.most_common()
+    )

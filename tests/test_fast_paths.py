@@ -1,0 +1,102 @@
+"""Each fast path gives what the plain one gives."""
+
+import io
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import soundfile
+from helpers import RATE, flip_bit, loaded, relative_error, speech
+from hypothesis import given
+from hypothesis import strategies as st
+
+from featshard import FeatshardError, audio, shards
+from featshard.encodings import Npy
+from featshard.engine import Engine
+from featshard.extractors import mel_kernel
+from featshard.items import Item
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the mel kernel is built only where there is a C compiler")
+@given(
+    window=st.integers(5, 4096),
+    hop_share=st.floats(0.05, 1),
+    frames=st.integers(0, 20),
+    bins=st.integers(4, 130),
+    options=st.fixed_dictionaries(
+        {
+            "remove_dc_offset": st.booleans(),
+            "snip_edges": st.booleans(),
+            "window_type": st.sampled_from(["povey", "hamming"]),
+        }
+    ),
+)
+def test_the_mel_kernel_equals_numpy(window, hop_share, frames, bins, options):
+    hop = max(1, int(window * hop_share))
+    fbank = loaded(
+        extractor="fbank", win_length=window, hop_length=hop, bins=bins, **options
+    ).feature.extractor
+    wave = np.random.default_rng(window).normal(0.01, 0.1, window + frames * hop).astype(np.float32)
+    assert fbank.kernel is not None
+    (compiled,) = fbank([wave])
+    fbank.kernel = None
+    assert relative_error(compiled, fbank([wave])[0]) < 1e-4
+
+
+def test_without_the_kernel_numpy_takes_over(monkeypatch, tmp_path):
+    expected = loaded(extractor="fbank").feature.extractor([speech(1)])[0]
+    monkeypatch.setattr(mel_kernel, "LIBRARY", tmp_path / "absent.so")
+    fbank = loaded(extractor="fbank").feature.extractor
+    assert fbank.kernel is None
+    assert relative_error(fbank([speech(1)])[0], expected) < 1e-5
+
+
+def test_a_flac_file_with_a_flipped_bit_is_right_or_refused(tmp_path):
+    path, wave = tmp_path / "a.flac", np.stack([speech(1.5, 1), speech(1.5, 2)], axis=1)
+    soundfile.write(path, wave, RATE)
+    item, refused = Item("a", str(path), channel=1), 0
+    np.testing.assert_array_equal(audio.load(item, "").samples, wave[:, 1])
+    for offset in np.random.default_rng(0).integers(42, path.stat().st_size, 300).tolist():
+        flip_bit(path, offset)
+        try:
+            np.testing.assert_array_equal(audio.load(item, "").samples, wave[:, 1])
+        except FeatshardError:
+            refused += 1
+        flip_bit(path, offset)
+    assert refused > 250
+
+
+@given(
+    st.text(st.characters(min_codepoint=32, max_codepoint=130), min_size=1, max_size=120),
+    st.integers(0, 2**34),
+)
+def test_tar_headers_are_tarfiles(name, size):
+    info = tarfile.TarInfo(name)
+    info.size = size
+    assert shards._header(name, size) == info.tobuf(tarfile.PAX_FORMAT)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (7,), (123456, 2, 1)])
+def test_numpy_reads_our_npy_members(shape):
+    array = np.random.default_rng(0).random(shape).astype(np.float16)
+    np.testing.assert_array_equal(np.load(io.BytesIO(b"".join(Npy().encode(array)))), array, strict=True)
+
+
+def test_tars_made_side_by_side_as_on_a_gpu_equal_those_made_in_turn(project, tiny, monkeypatch):
+    project.add(14).config["features"] = {
+        "states": {"extractor": "ssl", "model": tiny("wavlm"), "dtype": "float16"}
+    }
+    in_turn = project.build()
+    monkeypatch.setattr(Engine, "tars_at_once", property(lambda _: 3, lambda *_: None), raising=False)
+    project.config["output"] = "side-by-side"
+    for found, expected in zip(project.build(), in_turn, strict=True):
+        np.testing.assert_array_equal(found["states"], expected["states"], strict=True)
+
+
+@pytest.mark.cuda
+def test_a_store_made_on_a_gpu_equals_one_made_on_cpu(project, tiny):
+    states = {"extractor": "ssl", "model": tiny("wavlm"), "batch_seconds": 2}
+    project.add(40).config["features"] = {name: states | {"device": name} for name in ("cpu", "cuda")}
+    for item in project.build():
+        assert relative_error(item["cuda"], item["cpu"]) < 1e-3

@@ -1,0 +1,79 @@
+"""featshard outside its checkout: installed, read with few libraries, and inside a lab's own workflow."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, assert_tidy
+
+
+def pip(*arguments):
+    subprocess.run(
+        [sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps", "--no-build-isolation"], check=True
+    )
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_featshard_runs_from_any_folder(project, tmp_path_factory, way):
+    target = tmp_path_factory.mktemp("installed")
+    if way == "wheel":
+        pip("wheel", "--wheel-dir", target, ROOT)
+        pip("install", "--target", target, *target.glob("*.whl"))
+    elif (ROOT / ".git").exists():
+        pip("install", "--target", target, f"git+{ROOT.as_uri()}")
+    else:
+        pytest.skip("needs a git checkout")
+    assert (target / "featshard/extractors/libmel_kernel.so").exists() == bool(shutil.which("cc"))
+    assert (target / "bin/featshard").exists()
+    project.add(2).environment["PYTHONPATH"] = str(target)
+    assert f"{target}/featshard/_bundle/slurm" in project.run("-n", "--profile", "slurm").text
+    assert f"{target}/featshard/_bundle/Snakefile" in project.run().text
+    assert len(project.open()) == 2
+    assert_tidy(project)
+
+
+def test_reading_needs_four_libraries(project):
+    store, few = project.add(2).build(), project.folder / "few"
+    few.mkdir()
+    for name in ("featshard", "numpy", "yaml", "msgspec", "xxhash"):
+        (few / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+    code = "import sys, featshard; print(featshard.open(sys.argv[1])['u0']['fbank'].shape)"
+    shape = subprocess.check_output(
+        [sys.executable, "-S", "-c", code, store.path], env={"PYTHONPATH": str(few)}, text=True
+    )
+    assert shape == "(40, 80)\n"
+
+
+def test_a_lab_imports_the_workflow_as_the_docs_say(project):
+    snakefile = (ROOT / "docs/cluster.md").read_text().partition("```snakemake\n")[2].partition("```")[0]
+    (project.folder / "Snakefile").write_text(snakefile)
+    (project.folder / "train.py").write_text("import featshard; print(len(featshard.open('results/train')))")
+
+    def snakemake():
+        project.save().replace(project.folder / "features.yaml")
+        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        command = [sys.executable, "-m", "snakemake", "--cores", "2"]
+        done = subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    for items in (3, 5):
+        project.add(items - len(project.rows))
+        snakemake()
+        assert (project.folder / "train.log").read_text() == f"{items}\n"
+    assert "Nothing to be done" in snakemake()
+
+
+@pytest.mark.skipif(
+    not os.environ.get("FEATSHARD_TEST_CONDA"), reason="takes minutes; see docs/contributing.md"
+)
+def test_the_rules_run_in_conda_environments(project, tiny):
+    project.add(2).config["features"]["states"] = {"extractor": "ssl", "model": tiny("hubert")}
+    result = project.run("--cores", "2", "--sdm", "conda")
+    assert result.text.count("Creating conda environment") == 2
+    assert "Activating conda environment" in result.text
+    assert project.open()["u1"]["states"].shape[1] == 32

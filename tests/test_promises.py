@@ -1,0 +1,131 @@
+"""Programs keep working, and stored data keeps opening. Lists here may grow; nothing may leave them."""
+
+import ast
+import graphlib
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+import yaml
+from helpers import EXAMPLE, ROOT
+
+import featshard
+from featshard import cli, config
+from featshard.verify import verify
+
+FIXTURE = ROOT / "tests/fixtures/store-v1"
+RELEASED = json.loads((ROOT / "tests/fixtures/public-names.json").read_text())
+
+
+def public_names():
+    functions = {name: getattr(featshard, name) for name in ("open", "loader")}
+    for kind in (featshard.Store, featshard.Loader):
+        functions |= {
+            f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if name[0] != "_"
+        }
+    names = {
+        name: list(inspect.signature(f).parameters) if callable(f) else [] for name, f in functions.items()
+    }
+    names["featshard"] = featshard.__all__
+
+    (commands,) = (action.choices for action in cli._parser()._actions if action.choices)
+    for name, parser in commands.items():
+        names[f"command {name}"] = [flag for action in parser._actions for flag in action.option_strings]
+    keys = config.schema()["properties"]
+    names["config"] = list(keys)
+    names["source"] = list(keys["sources"]["additionalProperties"]["anyOf"][1]["properties"])
+    for feature in keys["features"]["additionalProperties"]["anyOf"][1:-1]:
+        names[f"extractor {feature['properties']['extractor']['const']}"] = list(feature["properties"])
+    rules = "\n".join(
+        path.read_text() for path in [ROOT / "Snakefile", *sorted(ROOT.glob("workflow/rules/*"))]
+    )
+    names["rules"] = re.findall(r"^(?:use rule \w+ as|rule) (\w+)", rules, re.M)
+    return names
+
+
+@pytest.mark.parametrize("group", RELEASED)
+def test_released_names_are_still_there(group):
+    now = public_names()[group]
+    assert set(RELEASED[group]) <= set(now)
+    if group in ("open", "loader") or "." in group:  # arguments may be passed by position
+        assert now[: len(RELEASED[group])] == RELEASED[group]
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    store = featshard.open(shutil.copytree(FIXTURE, tmp_path / "train"))
+    assert [finding.damage for finding in verify(store.path)] == [None] * 11
+    assert [(item["id"], item["text"], item["take"]) for item in store] == [
+        ("a.0", "zero", 0),
+        ("a.1", "one", 1),
+        ("a.2", "two", 2),
+    ]
+    wave = soundfile.read(EXAMPLE / "1/10/1-10-0000.flac", dtype="float32")[0]
+    for number, item in enumerate(store):
+        piece = wave[8000 * (number + 1) :][:1600]
+        for name in ("wav", "flac"):
+            np.testing.assert_array_equal(item[name], piece)
+        expected = store.extractor("fbank")(piece, 16_000)
+        for name, tolerance in {"fbank": 1e-3, "lilcom": 0.02, "torch": 0.01}.items():
+            np.testing.assert_allclose(item[name], expected, atol=tolerance)
+    assert store.statistics("fbank")[0].shape == (8,)
+
+
+def test_a_store_of_format_1_is_not_stale(project):
+    shutil.copytree(FIXTURE, project.store_path)
+    project.rows = None
+    project.config = yaml.safe_load((FIXTURE.parent / "store-v1.yaml").read_text())
+    project.config["sources"]["train"] = {
+        "path": str(FIXTURE.parent / "store-v1.jsonl"),
+        "root": "example/corpus",
+    }
+    (
+        project.store_path / "manifest.sqlite"
+    ).unlink()  # it names another root, which would make it look at file times
+    shutil.copytree(EXAMPLE, project.folder / "example/corpus")
+    assert project.plan() == {}
+
+
+def test_modules_import_one_way():
+    package, imports = ROOT / "src/featshard", {}
+    paths = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in package.rglob("*.py")
+    }
+    for module, path in paths.items():
+        found = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)]
+        named = [(f"{node.module}.{name.name}", node.module) for node in found for name in node.names]
+        imports[module] = {inner if inner in paths else outer for inner, outer in named} & set(paths)
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(paths)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def test_the_python_of_the_readme_and_the_store_page_runs(project):
+    project.config = {
+        "output": "results",
+        "sources": {"example": str(EXAMPLE)},
+        "features": {"fbank": "fbank"},
+    }
+    project.rows = None
+    from featshard.workflow import direct
+
+    direct.build(project.settings())
+    code = "\n".join(blocks("README.md", "python") + blocks("docs/store.md", "python"))
+    assert code.count("featshard.open") >= 2
+    subprocess.run([sys.executable, "-c", code], cwd=project.folder, check=True)
+
+
+def test_the_configs_in_the_docs_are_valid():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    examples = [yaml.safe_load(block) for page in pages for block in blocks(page, "yaml")]
+    assert len(examples) >= 4
+    for example in examples:
+        config.parse({"sources": {"a": "a"}, "features": {"f": "fbank"}} | example)
