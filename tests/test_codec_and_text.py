@@ -23,7 +23,7 @@ def test_the_last_frames_of_batched_items_equal_their_runs_alone(tiny, name):
     waves = [4 * speech(3, seed)[:length] for seed, length in enumerate(lengths)]
     together = extractor.encoder._latents(waves)
     for row, wave, tokens in zip(together, waves, extractor(waves), strict=True):
-        alone = extractor.encoder._latents([wave])[0]
+        alone = extractor.encoder._latents([wave], stock=True)[0]
         assert relative_error(row[:, alone.shape[1] - 1].numpy(), alone[:, -1]) < 1e-4
         np.testing.assert_array_equal(tokens[-2:], references.tokens(tiny(name), wave)[-2:])
 

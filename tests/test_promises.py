@@ -6,8 +6,10 @@ import inspect
 import json
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -82,12 +84,11 @@ def test_a_store_of_format_1_is_not_stale(project):
     project.config = yaml.safe_load((FIXTURE.parent / "store-v1.yaml").read_text())
     project.config["sources"]["train"] = {
         "path": str(FIXTURE.parent / "store-v1.jsonl"),
-        "root": "example/corpus",
+        "root": str(EXAMPLE),
     }
-    (
-        project.store_path / "manifest.sqlite"
-    ).unlink()  # it names another root, which would make it look at file times
-    shutil.copytree(EXAMPLE, project.folder / "example/corpus")
+    with closing(sqlite3.connect(project.store_path / "manifest.sqlite")) as database, database:
+        # As if it was made here: with another root, the plan would look at the files' times.
+        database.execute("UPDATE source SET value = json_set(value, '$.root', ?)", [str(EXAMPLE)])
     assert project.plan() == {}
 
 

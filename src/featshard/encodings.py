@@ -131,8 +131,6 @@ class Torch(Encoding):
 
 def _to_pcm(samples: np.ndarray) -> tuple[np.ndarray, int]:
     """Return the samples in the narrowest of 16 bits, 24 bits (in int32) and float that holds them."""
-    if samples.dtype == np.int16:
-        return samples, 16
     for bits, kind in ((16, np.int16), (24, np.int32)):
         scaled = samples * np.float32(2 ** (bits - 1))
         if np.array_equal(pcm := scaled.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).astype(kind), scaled):
@@ -143,11 +141,6 @@ def _to_pcm(samples: np.ndarray) -> tuple[np.ndarray, int]:
 class _AudioFile(Encoding):
     def __init__(self, rate: int) -> None:
         self._rate = rate
-
-    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
-        import soundfile
-
-        return np.asarray(soundfile.read(io.BytesIO(data), dtype=dtype.name)[0])
 
 
 class Wav(_AudioFile):
@@ -163,6 +156,14 @@ class Wav(_AudioFile):
         width, tag = bits // 8, 3 if bits == 32 else 1
         form = (b"fmt ", 16, tag, 1, self._rate, self._rate * width, width, bits)
         return [self._HEADER.pack(b"RIFF", 36 + len(data), b"WAVE", *form, b"data", len(data)), data]
+
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
+        *_, rate, _, width, _, _, size = self._HEADER.unpack_from(data)
+        if (rate, size) != (self._rate, len(data) - self._HEADER.size):
+            raise ValueError("its WAV header states another rate or length")
+        return self.decode_frames(
+            np.frombuffer(data, np.uint8, offset=self._HEADER.size), dtype, (size // width,)
+        )
 
     def frame_size(self, size: int, dtype: np.dtype, shape: Shape) -> int:
         return (size - self._HEADER.size) // shape[0]
@@ -187,6 +188,11 @@ class Flac(_AudioFile):
         file = io.BytesIO()
         soundfile.write(file, pcm << 8 if bits == 24 else pcm, self._rate, f"PCM_{bits}", format="FLAC")
         return [file.getvalue()]
+
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
+        import soundfile
+
+        return np.asarray(soundfile.read(io.BytesIO(data), dtype=dtype.name)[0])
 
 
 def encoding_for(entry: Any) -> Encoding:

@@ -140,7 +140,12 @@ class _Maker:
         if engine and None in kept:
             with self.clock.stage("startup"):
                 engine.load()
-        prepared = streams.parallel_map(self._prepare, zip(items, kept, strict=True), self._threads)
+        pairs = zip(items, kept, strict=True)
+        if engine and engine.item_by_item and self._threads == 1:
+            # With one core, a second thread would only contend for the GIL. The disk still writes meanwhile.
+            prepared = (self._prepare(pair) for pair in pairs)
+        else:
+            prepared = streams.parallel_map(self._prepare, pairs, self._threads)
         window_seconds = self._feature.extractor.batches_per_window * engine.batch_seconds if engine else 0
         windows = streams.groups(prepared, lambda work: work.duration, window_seconds)
         if engine and not engine.item_by_item:

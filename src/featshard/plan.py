@@ -115,10 +115,10 @@ class _Planner:
 
     def plan(self, name: str, spool: Path, dry: bool) -> SourcePlan:
         run, store = self._config.run, self._config.output / name
-        # With no tar to compare items with, a dry run need not keep them.
-        found = scan(
-            name, self._config.sources[name], run, store, None if dry and not store.exists() else spool
-        )
+        # A dry run needs items only to compare them with a tar.
+        folders = [*store.glob("*/"), *store.glob("*/.next-*/")] if dry else []
+        with_tars = {number for folder in folders for number, _ in shards.shard_files(folder)}
+        found = scan(name, self._config.sources[name], run, store, spool, with_tars if dry else None)
         if clash := sorted(set(found.source.columns) & set(self._config.features)):
             raise FeatshardError(
                 f"source {name!r} has a column {clash[0]!r}. Give that feature another name."

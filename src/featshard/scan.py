@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -76,8 +76,15 @@ class Scan:
         return about + units.hours(self.seconds) if self.durations else "unknown hours"
 
 
-def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spool: Path | None) -> Scan:
-    """Read a source, and write its manifest to `spool` if that is given. Memory: some 20 bytes per item."""
+def scan(
+    name: str,
+    settings: SourceSettings,
+    run: RunSettings,
+    store: Path,
+    spool: Path | None,
+    only: Container[int] | None = None,
+) -> Scan:
+    """Read a source, in some 20 bytes per item. `spool` gets its manifest, or `only` some shards."""
     problems, missing = Problems(), Problems()
     reader = open_source(settings, problems)
     previous = open_manifest(store)
@@ -103,7 +110,7 @@ def scan(name: str, settings: SourceSettings, run: RunSettings, store: Path, spo
             for shard, places in _groups(assigner.assign(hashes)):
                 block = [items[place] for place in places.tolist()]
                 digests[shard].add(block, stamps and [stamps[place] for place in places.tolist()])
-                if writer:
+                if writer and (only is None or shard in only):
                     writer.add(shard, block, hashes[places])
 
         del assigner

@@ -91,11 +91,11 @@ class Fbank(Spectral):
     def _from_spectrum(self, squares: Array, out: Array) -> None:
         spectrum = squares if self._settings.use_power else self._spectrum(squares)
         bands = [spectrum[:, span] @ self._on_device[name] for name, span in self._bands.items()]
-        values = self._from_mel(self._xp.concatenate(bands, axis=1))
+        values = self._from_mel(self._xp.log(self._xp.concatenate(bands, axis=1).clip(min=_EPSILON)))
         out[:, -values.shape[1] :] = values
 
-    def _from_mel(self, energies: Array) -> Array:
-        return self._xp.log(energies.clip(min=_EPSILON), out=energies)
+    def _from_mel(self, log_mel: Array) -> Array:
+        return log_mel
 
 
 class Mfcc(Fbank):
@@ -111,8 +111,8 @@ class Mfcc(Fbank):
         if lifter:
             self._tables["dct"] *= 1 + lifter / 2 * np.sin(np.pi * orders / lifter)
 
-    def _from_mel(self, energies: Array) -> Array:
-        return super()._from_mel(energies) @ self._on_device["dct"]
+    def _from_mel(self, log_mel: Array) -> Array:
+        return log_mel @ self._on_device["dct"]
 
 
 class Spectrogram(Spectral):

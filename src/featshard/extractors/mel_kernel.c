@@ -1,13 +1,15 @@
-/* Frames in, mel energies out: offset removal, pre-emphasis, window, FFT, power and filters in one pass.
+/* Frames in, log mel energies out: offset removal, pre-emphasis, window, FFT and filters in one pass.
  *
  * Eight frames go through side by side, one in each lane of a vector, so the FFT needs no shuffles and
  * its data stays in the L1 cache. mel_kernel.py builds the tables and checks the sizes.
  */
+#include <float.h>
 #include <stddef.h>
 #include <stdint.h>
 
 enum { LANES = 8, MAX_FFT = 4096 };
 typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t integers __attribute__((vector_size(sizeof(lanes))));
 typedef struct { lanes re, im; } pair;
 
 typedef struct {
@@ -83,6 +85,17 @@ INLINE void real_power(lanes *power, const pair *z, const tables *t) {
     }
 }
 
+/* With x = 2^e m and m near 1, log x = e log 2 + 2 atanh((m - 1) / (m + 1)). The floor is Kaldi's. */
+INLINE void floored_log(lanes *x) {
+    const lanes floor = (lanes){0} + FLT_EPSILON;
+    const integers low = *x < floor, bits = ((integers)*x & ~low) | ((integers)floor & low);
+    const integers exponent = (bits - 0x3f3504f3) >> 23; /* those bits are 1 / sqrt 2 */
+    const lanes m = (lanes)(bits - exponent * (1 << 23)), s = (m - 1) / (m + 1), t = s * s;
+    const lanes series = 2 * s * (1 + t * (1.f / 3 + t * (1.f / 5 + t * (1.f / 7 + t * (1.f / 9)))));
+    /* The last term is zero, but NaN where x is not finite. */
+    *x = __builtin_convertvector(exponent, lanes) * 0.69314718f + series + (*x - *x);
+}
+
 INLINE void run(const float *signal, ptrdiff_t frames, const tables *t, float *out) {
     union { lanes samples[MAX_FFT]; pair pairs[MAX_FFT / 2]; } work;
     lanes power[MAX_FFT / 2 + 1];
@@ -98,6 +111,7 @@ INLINE void run(const float *signal, ptrdiff_t frames, const tables *t, float *o
             lanes energy = {0};
             const lanes *from = power + t->spans[2 * bin];
             for (int k = 0, count = t->spans[2 * bin + 1]; k < count; k++) energy += from[k] * *weight++;
+            floored_log(&energy);
             for (int lane = 0; lane < used; lane++) out[(first + lane) * bins + bin] = energy[lane];
         }
     }
@@ -110,7 +124,7 @@ __attribute__((target("avx2,fma"))) static void run_avx2(
 }
 #endif
 
-void mel_energies(const float *signal, ptrdiff_t frames, const tables *t, float *out) {
+void log_mel(const float *signal, ptrdiff_t frames, const tables *t, float *out) {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         run_avx2(signal, frames, t, out);

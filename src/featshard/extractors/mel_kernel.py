@@ -23,7 +23,7 @@ class MelKernel:
     def __init__(
         self, library: ctypes.CDLL, settings: FrameSettings, window: np.ndarray, filters: np.ndarray
     ) -> None:
-        self._function = library.mel_energies
+        self._function = library.log_mel
         self._function.argtypes = (
             ctypes.c_void_p,
             ctypes.c_ssize_t,
@@ -52,7 +52,7 @@ class MelKernel:
         )
 
     def __call__(self, signal: np.ndarray) -> np.ndarray:
-        """Return the mel energies of every frame that lies wholly in `signal`."""
+        """Return the log mel energies of every frame that lies wholly in `signal`."""
         tables, signal = self._tables, np.ascontiguousarray(signal, np.float32)
         frames = max(0, 1 + (len(signal) - tables.window_size) // tables.hop)
         energies = np.empty((frames, tables.bins), np.float32)

@@ -51,7 +51,8 @@ def _values(store: Store, name: str, entry: Mapping[str, Any]) -> tuple[str, Any
         counts = survey.token_counts(store, name)[:_MAX_CODEBOOKS]
         used = ", ".join(f"{len(column):,}" for column in counts)
         series = {f"codebook {n}": (range(len(column)), column.tolist()) for n, column in enumerate(counts)}
-        text = f"Distinct tokens per codebook, in {min(len(store), survey.TOKEN_SAMPLE):,} sampled items: {used}."
+        sampled = min(len(store), survey.TOKEN_SAMPLE)
+        text = f"Distinct tokens per codebook, in {sampled:,} sampled items: {used}."
         return text, plots.lines(series, "tokens, the commonest first", "occurrences")
     with suppress(ValueError):  # waveforms have none
         mean, variance = store.statistics(name)

@@ -1,46 +1,32 @@
 """Corpora as they lie on disk. Each format is one module: a path in, a stream of items out."""
 
+import importlib
 from pathlib import Path
+from typing import cast
 
 from featshard.errors import FeatshardError, Problems, suggest, suggest_path
-from featshard.sources import (
-    audiofolder,
-    jasper,
-    jsonl,
-    kaldi,
-    lhotse,
-    librispeech,
-    libritts,
-    ljspeech,
-    loose,
-    mls,
-    nemo,
-    shaping,
-    speechbrain,
-    table,
-    webdataset,
-)
+from featshard.sources import shaping
 from featshard.sources.base import Located, Reader, Report, SourceSettings
 from featshard.sources.clues import Clues, Format
 
 __all__ = ["Located", "Reader", "SourceSettings", "open_source"]
 
-# Detection tries them in this order.
-FORMATS: dict[str, Format] = {
-    "kaldi": kaldi,
-    "lhotse": lhotse,
-    "ljspeech": ljspeech,
-    "audiofolder": audiofolder,
-    "mls": mls,
-    "librispeech": librispeech,
-    "libritts": libritts,
-    "webdataset": webdataset,
-    "jasper": jasper,
-    "folder": loose,
-    "speechbrain": speechbrain,
-    "nemo": nemo,
-    "jsonl": jsonl,
-    "csv": table,
+# Each format's module, in the order that detection tries them. Jobs read no source, and import none.
+FORMATS = {
+    "kaldi": "kaldi",
+    "lhotse": "lhotse",
+    "ljspeech": "ljspeech",
+    "audiofolder": "audiofolder",
+    "mls": "mls",
+    "librispeech": "librispeech",
+    "libritts": "libritts",
+    "webdataset": "webdataset",
+    "jasper": "jasper",
+    "folder": "loose",
+    "speechbrain": "speechbrain",
+    "nemo": "nemo",
+    "jsonl": "jsonl",
+    "csv": "table",
 }
 _OTHER_NAMES = {"tsv": "csv", "commonvoice": "csv", "json": "jsonl", "shar": "lhotse", "tar": "webdataset"}
 _HAVE_COLUMNS = ("audiofolder", "webdataset", "speechbrain", "nemo", "jsonl", "csv")
@@ -51,9 +37,13 @@ def open_source(source: SourceSettings, problems: Problems) -> Reader:
     name, report = _format_of(source), Report(problems)
     if source.columns and name not in _HAVE_COLUMNS:
         raise FeatshardError(f"{source.path} is read as {name}, which has no columns. Remove `columns`.")
-    root, items = FORMATS[name].read(source, report)
+    root, items = _module(name).read(source, report)
     items = shaping.apply(items, root, source, report)
     return Reader(name, root, items, report.left_out, report.filtered, report.notes)
+
+
+def _module(name: str) -> Format:
+    return cast(Format, importlib.import_module(f"{__name__}.{FORMATS[name]}"))
 
 
 def _format_of(source: SourceSettings) -> str:
@@ -69,4 +59,4 @@ def _format_of(source: SourceSettings) -> str:
             raise FeatshardError(f"{path}: no format {source.format!r}. {suggest(source.format, FORMATS)}")
         return name
     clues = Clues(path)
-    return next(name for name, module in FORMATS.items() if module.detect(clues))
+    return next(name for name in FORMATS if _module(name).detect(clues))
