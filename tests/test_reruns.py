@@ -223,3 +223,20 @@ def shards_by_id(project):
 
     tars = project.store_path.glob("fbank/*.tar")
     return {entry.id: int(path.stem) for path in tars for entry in Tar(path).table().entries}
+
+
+def test_the_plan_warns_before_tars_are_deleted(done):
+    done.config["sources"]["train"] = {"path": "train.jsonl", "limit": 4}
+    assert "no longer has any item of 2 shards (1-2). The run deletes" in done.run("-n").text
+    done.build()
+    assert set(done.tars()) == {"sound/0", "words/0"}
+
+
+def test_a_store_neither_overwrites_a_source_nor_becomes_one(project):
+    project.add(3).rows = None
+    project.config |= {"output": ".", "sources": {"audio": "audio"}}
+    with pytest.raises(FeatshardError, match="where a store would be written"):
+        project.plan()
+    project.config |= {"output": "audio/results", "sources": {"train": "audio"}, "features": {"wav": "audio"}}
+    assert len(project.build()) == 3
+    assert project.plan() == {}

@@ -56,7 +56,7 @@ class Letters:
     def __call__(self, texts):
         return [np.array(list(text.encode())) for text in texts]
 """
-ODD_IDS = ["../../out", "/root/x", "a/b", "it's $(x) {0..1}", "é" * 150, ".", "50%", "take-1.5"]
+ODD_IDS = ["../../out", "/absolute/x", "a/b", "it's $(x) {0..1}", "é" * 150, ".", "50%", "take-1.5"]
 
 
 def varied_store(project):

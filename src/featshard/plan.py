@@ -37,6 +37,7 @@ class SourcePlan:
     folders: dict[str, Path] = field(default_factory=dict)  # where each feature's tars go
     tasks: dict[str, dict[int, Task]] = field(default_factory=dict)
     put_off: dict[str, dict[int, Task]] = field(default_factory=dict)  # stale, but outside `only`
+    emptied: list[int] = field(default_factory=list)  # shards whose items have all left the source
     manifest_changed: bool = True
     published: bool = False
 
@@ -115,6 +116,11 @@ class _Planner:
 
     def plan(self, name: str, spool: Path, dry: bool) -> SourcePlan:
         run, store = self._config.run, self._config.output / name
+        for other, source in self._config.sources.items():
+            if Path(source.path).resolve().is_relative_to(store.resolve()):
+                raise FeatshardError(
+                    f"source {other!r} lies in {store}, where a store would be written. Change `output`."
+                )
         # A dry run needs items only to compare them with a tar.
         folders = [*store.glob("*/"), *store.glob("*/.next-*/")] if dry else []
         with_tars = {number for folder in folders for number, _ in shards.shard_files(folder)}
@@ -125,6 +131,8 @@ class _Planner:
             )
         plan = SourcePlan(name, store, found)
         previous = open_manifest(store)
+        if previous:
+            plan.emptied = sorted({s.number for s in previous.shards()} - {s.number for s in found.shards})
         plan.manifest_changed = not previous or (previous.source, previous.shards()) != (
             found.source,
             found.shards,

@@ -11,7 +11,7 @@ from pathlib import Path
 from featshard.errors import ShardError
 from featshard.shards import Tar, shard_files
 
-_NEXT, _READY = ".next-", ".ready"
+_NEXT, _READY = ".next-", ".featshard-ready"
 
 
 def tar_folder(home: Path, recipe: str) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from featshard.errors import FeatshardError
+from featshard.manifest import MANIFEST_FILE
 from featshard.sources.base import Report, SourceSettings
 
 AUDIO_SUFFIXES = frozenset(
@@ -43,6 +44,8 @@ def walk(top: Path, report: Report) -> Iterator[tuple[Path, list[str]]]:
         if (status.st_dev, status.st_ino) in seen:
             continue
         seen.add((status.st_dev, status.st_ino))
+        if folder != top and (folder / MANIFEST_FILE).exists():  # our own output, inside the corpus
+            continue
         entries = []
         with os.scandir(folder) as scan:
             for entry in scan:

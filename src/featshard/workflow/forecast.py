@@ -105,6 +105,9 @@ def _source_warnings(source: SourcePlan) -> Iterator[str]:
         yield f"source {source.name!r}: {note}."
     for cause, count in source.scan.filtered.items():
         yield f"source {source.name!r} leaves out {plural(count, 'item')} {cause}."
+    if source.emptied:
+        shards = f"{plural(len(source.emptied), 'shard')} ({units.ranges(source.emptied)})"
+        yield f"source {source.name!r} no longer has any item of {shards}. The run deletes those tars."
     if source.scan.resharded:
         yield f"`shard_size` or `shuffle` has changed, so the items of {source.name!r} get new shards."
     for folder in sorted(source.store.glob("[!.]*/")):

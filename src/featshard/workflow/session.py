@@ -130,6 +130,8 @@ class Session:
         # The marker's record names an earlier run's receipts, which Snakemake would take for changed inputs.
         if not dry:
             workflow.persistence.cleanup_metadata(IOFile(self.marker, rule=None))
+        if targets:  # Snakemake passes over missing receipts while a later output exists
+            workflow.dag.forcefiles.add(self.marker)
         # With no inputs at all, Snakemake would run the target and not say that nothing is to be done.
         finished = [str(source.store / "dataset.yaml") for source in plan.sources if source.published]
         existing = [path for path in finished if "{" not in path] or [workflow.main_snakefile]
