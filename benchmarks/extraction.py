@@ -49,11 +49,14 @@ def local_model(name: str, scratch: Path) -> str:
     return str(scratch / name)
 
 
+def warm(items: list[tuple[str, Path, str]]) -> None:
+    for _, path, _ in items:
+        path.read_bytes()
+
+
 def compare(name: str, corpus: Path, peers: list[str] | None, scratch: Path) -> None:
     job = JOBS[name]
     items, feature = utterances(corpus, job.items), dict(job.feature)
-    for _, path, _ in items:
-        path.read_bytes()
     if "model" in feature:
         feature |= {"model": local_model(feature["model"], scratch), "device": "cpu"}
     config = {
@@ -61,6 +64,7 @@ def compare(name: str, corpus: Path, peers: list[str] | None, scratch: Path) -> 
         "features": {"it": feature},
     }
     with TemporaryDirectory(dir=scratch) as folder:
+        warm(items)
         ours = run_featshard(config, Path(folder)).seconds
         info = featshard.open(Path(folder, "results/it")).info
     audio, megabytes = info["seconds"], info["features"]["it"]["bytes"] / 1e6
@@ -80,6 +84,7 @@ def compare(name: str, corpus: Path, peers: list[str] | None, scratch: Path) -> 
                 len(items),
                 argument,
             ]
+            warm(items)
             theirs = timed(command, Path(folder), OMP_NUM_THREADS=threads).seconds
         print(
             f"  {peer:16} {theirs:6.1f} s {audio / theirs:8.1f} x real time  ratio {theirs / ours:.2f}",

@@ -1,7 +1,6 @@
 # For `--sdm conda`. featshard itself comes from the Python that runs Snakemake.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python =3.11
   - pip

@@ -1,7 +1,6 @@
 # For `--sdm conda`: base.yaml, and what models need.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python =3.11
   - pip
