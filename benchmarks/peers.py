@@ -43,7 +43,7 @@ def lhotse_commands(corpus: Path, items: Items, argument: str) -> None:
     for command in (
         f"prepare librispeech -p train-clean-100 -j {CORES} corpus manifests",
         f"cut simple -r {manifest.format('recordings')} -s {manifest.format('supervisions')} cuts.jsonl.gz",
-        f"shar export -j {CORES} --shard-size 1000 --no-shuffle cuts.jsonl.gz shar",
+        f"shar export -j {CORES} --shard-size 1000 --no-shuffle -a original cuts.jsonl.gz shar",
         f"shar compute-features -j {CORES} -c numpy shar",
     ):
         subprocess.run([Path(sys.executable).with_name("lhotse"), *command.split()], check=True)

@@ -141,7 +141,7 @@ def test_jobs_on_one_machine_get_a_gpu_each(project):
     tool.chmod(0o755)
     project.environment = {"PATH": f"{tool.parent}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "13,15"}
     (project.folder / "which.py").write_text(
-        "import os, pathlib, time\n"
+        "import os, pathlib, time, torch\n"
         "class Which:\n"
         "    sample_rate, prefers_gpu = 16000, True\n"
         "    def __call__(self, waves):\n"

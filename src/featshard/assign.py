@@ -22,14 +22,20 @@ class Assigner:
             numbers.append(shard)
             counts.append(len(block) // 8)
         self._hashes = np.frombuffer(hashes, "<u8")
-        self._shards = np.repeat(np.array(numbers, np.int32), counts)[np.argsort(self._hashes)]
-        self._hashes.sort()
+        self._shards = np.repeat(np.array(numbers, np.int32), counts)
+        self._followed: int | None = 0  # how many ids have come in their old order; None once one has not
         self._shard_size = shard_size
         last = max(numbers, default=0)
         self._next_slot = last * shard_size + int(np.count_nonzero(self._shards == last))
 
     def assign(self, hashes: np.ndarray) -> np.ndarray:
         """Return the shard of each id."""
+        if (first := self._followed) is not None:  # the usual case, and no search through memory
+            self._followed = last = first + len(hashes)
+            if np.array_equal(self._hashes[first:last], hashes):
+                return self._shards[first:last]
+            self._followed, self._shards = None, self._shards[np.argsort(self._hashes)]
+            self._hashes.sort()
         shards = np.full(len(hashes), -1)
         if len(self._hashes):
             places = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)

@@ -1,12 +1,13 @@
 """One pass over a source: checks its items, gives each a shard, and digests each shard."""
 
+import gc
 import itertools
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -97,7 +98,7 @@ def scan(
     digests: dict[int, _ShardDigests] = defaultdict(_ShardDigests)
     survey, sample, all_hashes = ColumnSurvey(), _Sample(), bytearray()
 
-    with ManifestWriter(spool) if spool else nullcontext() as writer:
+    with _rare_collection(), ManifestWriter(spool) if spool else nullcontext() as writer:
         while chunk := list(itertools.islice(reader.items, _CHUNK)):
             chunk = _usable(chunk, problems)
             items = [item for item, _, _ in chunk]
@@ -140,6 +141,17 @@ def scan(
         reader.notes,
         reader.format,
     )
+
+
+@contextmanager
+def _rare_collection() -> Iterator[None]:
+    """Chunks of items set off the garbage collector again and again, and it finds nothing."""
+    usual = gc.get_threshold()
+    gc.set_threshold(25 * _CHUNK)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _usable(chunk: list[Located], problems: Problems) -> list[Located]:

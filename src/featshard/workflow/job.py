@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
 import traceback
 from contextlib import suppress
@@ -30,6 +29,8 @@ class JobRunner:
     def __init__(self, run: Run, source: str, feature: str, name: str, threads: int, log_file: Path) -> None:
         self._run, self._source, self._threads = run, source, threads
         self._job = run.orders.sources[source].jobs[feature][name]
+        if self._job.rule == "extract_gpu" and run.orders.local_gpus:  # before a user's code can start CUDA
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus.claim(run.orders.local_gpus, run.folder)
         self._feature = Feature.from_spec(run.orders.features[feature])
         self._log_file = str(log_file.resolve())
         self._notes: list[Note] = []
@@ -116,17 +117,13 @@ class JobRunner:
     def _stopped(self, number: int, frame: FrameType | None) -> NoReturn:
         for note in self._notes:
             if note.state == "started":
-                note.state, note.cause = (
-                    "failed",
-                    "  the job was stopped: cancelled, preempted or out of time.",
-                )
+                note.state = "failed"
+                note.cause = "  the job was stopped: cancelled, preempted or out of time."
                 with suppress(OSError):
                     self._run.note(note)
         os._exit(128 + number)  # at once: a thread may be deep in a long batch
 
     def _gpu(self) -> str:
-        if self._run.orders.local_gpus and "torch" not in sys.modules:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpus.claim(self._run.orders.local_gpus, self._run.folder)
         from featshard.extractors.runtime import torch
 
         log.debug("CUDA_VISIBLE_DEVICES=%s", os.environ.get("CUDA_VISIBLE_DEVICES"))
