@@ -29,6 +29,7 @@ STORAGE = {
 def main(corpus: str, output: str) -> None:
     features = {f"{name}.{way}": FEATURES[name] | STORAGE[way] for name in FEATURES for way in STORAGE}
     features |= {f"audio.{form}": {"extractor": "audio", "format": form} for form in ("wav", "flac")}
+    features["wav2vec2.in-bfloat16"] = FEATURES["wav2vec2"] | {"precision": "bfloat16"}
     sources = {"it": {"path": corpus, "limit": 12}}
     direct.build(config.parse({"output": output, "sources": sources, "features": features}), threads=2)
     store = featshard.open(Path(output, "it"))

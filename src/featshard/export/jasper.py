@@ -12,7 +12,7 @@ import soundfile
 from featshard.encodings import Wav
 from featshard.errors import FeatshardError, plural
 from featshard.export.output import name_of, shards
-from featshard.files import atomic, digest, unique_name
+from featshard.files import atomic, digest
 from featshard.manifest import MANIFEST_FILE, open_manifest
 from featshard.store import Store
 
@@ -40,7 +40,8 @@ def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> 
         if path.exists() and not overwrite:
             kept += 1
         else:
-            _write_whole(path, b"".join(encoding.encode(item[name])))
+            with atomic(path, sync=False) as wav:  # whole, since a later export keeps what it finds
+                wav.writelines(encoding.encode(item[name]))
         file = {"fname": f"wav/{path.name}", "speed": speed, **_describe(path)}
         entry = entries.setdefault(original, {"transcript": item["text"].lower(), "files": []})
         entry["files"].append(file)
@@ -81,16 +82,6 @@ def _stem(item_id: str) -> str:
     if len(name) <= _LONGEST_NAME:
         return name.decode()
     return f"{name[: _LONGEST_NAME - 17].decode(errors='ignore')}~{digest(item_id)}"
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    """Write and rename, since a later export keeps what it finds. A sync for each file would be slow."""
-    partial = unique_name(path.parent, path.stem)
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _describe(path: Path) -> dict[str, Any]:
