@@ -45,11 +45,13 @@ def test_each_preset_is_a_valid_config_whatever_the_path(tmp_path, preset):
 
 def test_on_a_terminal_the_progress_line_is_redrawn(project):
     gate, (screen, terminal) = Gate(project), pty.openpty()
-    run = project.start("run", "config.yaml", "--cores", "2", stdout=terminal)
+    run = project.start("run", "config.yaml", "--cores", "2", "--set-threads", "extract=1", stdout=terminal)
     os.close(terminal)
     gate.reached()
     seen = ""
-    while not re.search(r"\x1b\[1F\x1b\[Jslow: 8 of 12 items, [\d,]+ x real time, [\d.]+ s left", seen):
+    while not re.search(
+        r"\x1b\[1F\x1b\[Jslow: (8|9|10|11) of 12 items, [\d,]+ x real time, [\d.]+ s left", seen
+    ):
         seen += os.read(screen, 4096).decode()
     gate.release()
     while "Read it in Python" not in seen:

@@ -11,6 +11,7 @@ from helpers import ROOT, Gate, assert_tidy, contents, is_alive, wait_until
 
 from featshard.workflow.slurm import StateReader
 
+pytestmark = pytest.mark.xdist_group("slurm")  # in turn: a held job would block another test's in the queue
 on_slurm = pytest.mark.skipif(
     not os.environ.get("FEATSHARD_TEST_SLURM"),
     reason="needs the Slurm that .ci/run starts; see docs/contributing.md",
