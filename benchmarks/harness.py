@@ -1,5 +1,6 @@
 """Times whole commands, each in a fresh folder and with the corpus in the page cache."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
+
+import featshard
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -35,6 +38,8 @@ def timed(command: list[Any], folder: Path, **environment: str) -> Cost:
 
 
 def run_featshard(config: dict[str, Any], folder: Path, *arguments: str) -> Cost:
+    # pip compiles the peers' bytecode, but not that of an editable install.
+    compileall.compile_dir(Path(featshard.__file__).parent, quiet=1)
     (folder / "config.yaml").write_text(json.dumps(config))
     return timed(
         [sys.executable, "-m", "featshard", "run", "config.yaml", "--cores", CORES, *arguments], folder

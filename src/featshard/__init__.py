@@ -1,15 +1,32 @@
 """Precomputed speech features in WebDataset shards. Only the names in `__all__` are public."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 from featshard.bundle import SNAKEFILE
 from featshard.errors import FeatshardError
-from featshard.store import Store
-from featshard.training.loader import Loader, loader
+
+if TYPE_CHECKING:
+    from featshard.store import Store
+    from featshard.training.loader import Loader, loader
 
 __all__ = ["SNAKEFILE", "FeatshardError", "Loader", "Store", "loader", "open"]
+_ON_FIRST_USE = {"Store": "store", "Loader": "training.loader", "loader": "training.loader"}  # jobs use none
 
 
-def open(path: str | os.PathLike[str]) -> Store:
+def open(path: str | os.PathLike[str]) -> "Store":
     """Open the finished folder of one source, such as `results/train`, for reading."""
+    from featshard.store import Store
+
     return Store(path)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'featshard' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"featshard.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -36,6 +36,8 @@ def cast(array: np.ndarray, dtype: str) -> np.ndarray:
 def all_finite(array: np.ndarray) -> bool:
     if array.dtype == np.float16:  # NumPy's own test on float16 is not vectorised
         return array.size == 0 or int((array.view(np.uint16) & 0x7FFF).max()) < 0x7C00
+    if array.dtype == np.float32 and array.flags.c_contiguous and math.isfinite(np.vdot(array, array)):
+        return True  # in one pass; only huge values need the test below
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
@@ -131,10 +133,13 @@ class Torch(Encoding):
 
 def _to_pcm(samples: np.ndarray) -> tuple[np.ndarray, int]:
     """Return the samples in the narrowest of 16 bits, 24 bits (in int32) and float that holds them."""
-    for bits, kind in ((16, np.int16), (24, np.int32)):
-        scaled = samples * np.float32(2 ** (bits - 1))
-        if np.array_equal(pcm := scaled.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).astype(kind), scaled):
-            return pcm, bits
+    with np.errstate(over="ignore", invalid="ignore"):  # what does not fit fails the comparison
+        scaled = samples * np.float32(2**15)
+        if np.array_equal(pcm := scaled.astype(np.int16), scaled):
+            return pcm, 16
+        scaled *= 2**8
+        if np.array_equal(wide := scaled.clip(-(2**23), 2**23 - 1).astype(np.int32), scaled):
+            return wide, 24
     return samples, 32
 
 

@@ -96,8 +96,11 @@ def make_tar(
             old if isinstance(old, Skip) else (leave_out or {}).get(item.id, old)
             for item, old in zip(items, kept, strict=True)
         ]
+        from_audio = target.feature.reads == "audio"
+        to_decode = [item for item, old in zip(items, kept, strict=True) if from_audio and old is None]
         with TarWriter(partial, target.feature.suffix) as writer:
-            summary = maker.write(writer, items, kept, progress)
+            with audio.prefetching(to_decode, target.policy.root):
+                summary = maker.write(writer, items, kept, progress)
             written = time.perf_counter()
             try:
                 validate.check_tar(Tar(partial), target.feature, items, target.manifest.source.columns)

@@ -125,6 +125,10 @@ class Manifest:
         return FeatshardError(f"{self.path} is damaged ({cause}). Delete it and run again to rebuild it.")
 
 
+def spooled_manifest(spool: Path, source: str) -> Path:
+    return spool / f"{source}.sqlite"
+
+
 def open_manifest(store: Path) -> Manifest | None:
     return Manifest(store / MANIFEST_FILE) if (store / MANIFEST_FILE).exists() else None
 

@@ -12,7 +12,7 @@ from featshard.errors import FeatshardError, ShardError
 from featshard.extractors.base import ModelSettings
 from featshard.features import Feature
 from featshard.history import History
-from featshard.manifest import Manifest, Shard, open_manifest
+from featshard.manifest import Manifest, Shard, open_manifest, spooled_manifest
 from featshard.reuse import Policy
 from featshard.scan import Scan, scan
 from featshard.selection import Selection
@@ -78,10 +78,6 @@ def make_plan(config: Config, history: History, spool: Path, *, dry: bool) -> Pl
     planner.only.require_all_used()
     planner.redo.require_all_used()
     return Plan(config, features, unreachable, sources, history)
-
-
-def spooled_manifest(spool: Path, source: str) -> Path:
-    return spool / f"{source}.sqlite"
 
 
 def _pin_model(feature: FeatureConfig, config: Config, history: History) -> models.Model | None:

@@ -2,6 +2,16 @@
 
 from featshard.audio.decode import stated_layout
 from featshard.audio.loading import estimate_duration, load, measure
+from featshard.audio.prefetch import prefetching
 from featshard.audio.sound import RESAMPLER, Audio, num_samples
 
-__all__ = ["RESAMPLER", "Audio", "estimate_duration", "load", "measure", "num_samples", "stated_layout"]
+__all__ = [
+    "RESAMPLER",
+    "Audio",
+    "estimate_duration",
+    "load",
+    "measure",
+    "num_samples",
+    "prefetching",
+    "stated_layout",
+]

@@ -14,6 +14,7 @@ from featshard.audio import headers
 from featshard.audio.opening import open_audio
 from featshard.audio.recent import Recent
 from featshard.audio.sound import Audio, num_samples
+from featshard.encodings import all_finite
 from featshard.errors import ItemError
 from featshard.items import MAX_ITEM_SECONDS, Item, audio_files, files_stamp
 
@@ -255,6 +256,6 @@ def _mix_down(frames: np.ndarray, rate: int, bits: int, channel: int | None) -> 
             audio.warnings.append(
                 "its channels cancel each other, so their average is silence; set `channel`"
             )
-    if not np.isfinite(audio.recorded).all():
+    if not all_finite(audio.recorded):
         raise ItemError("the audio holds NaN or infinite samples")
     return audio

@@ -23,14 +23,16 @@ def load(item: Item, root: str) -> Audio:
         return _unperturbed(item, root)
     original = _original(item)
     key = (root, msgspec.json.encode(audio_spec(original)), files_stamp(audio_files(item), root))
-    if key in _for_other_speeds or (
-        item.speed != 1 and (estimate_duration(original, root) or 0) < _KEPT_SECONDS
-    ):
-        kept = _for_other_speeds.get(key, lambda: _unperturbed(original, root))
-        sound = replace(kept, recorded=kept.recorded.copy(), warnings=list(kept.warnings))
-    else:
-        sound = _unperturbed(original, root)
-    return _faster(sound, item.speed)
+    kept = _for_other_speeds.get(key, lambda: _with_levels(_unperturbed(original, root)))
+    if kept.duration > _KEPT_SECONDS:
+        _for_other_speeds.drop(key)
+    # Other speeds are resampled into new arrays. This one reaches an extractor, which may write to it.
+    recorded = kept.recorded.copy() if kept.speed * item.speed == 1 else kept.recorded
+    return _faster(replace(kept, recorded=recorded, warnings=list(kept.warnings)), item.speed)
+
+
+def _with_levels(sound: Audio) -> Audio:
+    return replace(sound, known_levels=sound.levels())
 
 
 def measure(item: Item, root: str) -> float:

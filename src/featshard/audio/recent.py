@@ -13,9 +13,6 @@ class Recent(Generic[T]):
         self._lock = threading.Lock()
         self._slots: dict[Hashable, tuple[threading.Lock, list[T]]] = {}
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._slots
-
     def __bool__(self) -> bool:
         return bool(self._slots)
 
@@ -28,3 +25,7 @@ class Recent(Generic[T]):
             if not value:
                 value.append(make())
         return value[0]
+
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._slots.pop(key, None)

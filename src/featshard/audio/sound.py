@@ -17,6 +17,7 @@ class Audio:
     warnings: list[str] = field(default_factory=list)
     bits: int = 16  # the source's depth: 16 (also for less, and for lossy formats), 24 or 32
     speed: float = 1.0  # applied by `at`, so that a new speed and a new rate take one resampling
+    known_levels: tuple[float, float] | None = None  # where several speeds share one decoding
 
     @property
     def duration(self) -> float:
@@ -28,8 +29,11 @@ class Audio:
 
     def levels(self) -> tuple[float, float]:
         """Return the loudness in decibels of full scale, and the share of samples at full scale."""
+        if self.known_levels:
+            return self.known_levels
         samples = self.recorded
-        energy = min(float(np.einsum("i,i->", samples, samples)) / len(samples), 1e30)
+        with np.errstate(over="ignore"):
+            energy = min(float(samples @ samples) / len(samples), 1e30)
         loud = max(samples.max(), -samples.min()) >= _FULL_SCALE
         clipped = int(np.count_nonzero(np.abs(samples) >= _FULL_SCALE)) / len(samples) if loud else 0.0
         return round(10 * math.log10(energy + 1e-12), 1), round(clipped, 6)

@@ -46,12 +46,14 @@ class Waveform(Extractor):
         if bits == 32:
             sound.warnings.append("its 32-bit samples were rounded to FLAC's 24 bits")
         full_scale = 2 ** (min(bits, 24) - 1)
-        steps = np.rint(samples * np.float32(full_scale))
+        steps = samples * np.float32(full_scale)
+        np.rint(steps, out=steps)
         if len(steps) and (steps.max() >= full_scale or steps.min() < -full_scale):
             clipped = np.count_nonzero((steps >= full_scale) | (steps < -full_scale))
             sound.warnings.append(f"{plural(int(clipped), 'sample')} passed full scale and were clipped")
             steps = steps.clip(-full_scale, full_scale - 1)
-        return steps * np.float32(1 / full_scale)
+        steps *= np.float32(1 / full_scale)
+        return steps
 
     def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
         return list(waves)

@@ -2,12 +2,13 @@
 
 import importlib
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from featshard.errors import FeatshardError, Problems, suggest, suggest_path
-from featshard.sources import shaping
 from featshard.sources.base import Located, Reader, Report, SourceSettings
-from featshard.sources.clues import Clues, Format
+
+if TYPE_CHECKING:
+    from featshard.sources.clues import Format
 
 __all__ = ["Located", "Reader", "SourceSettings", "open_source"]
 
@@ -34,6 +35,8 @@ _HAVE_COLUMNS = ("audiofolder", "webdataset", "speechbrain", "nemo", "jsonl", "c
 
 def open_source(source: SourceSettings, problems: Problems) -> Reader:
     """Return a reader that adds what it cannot understand to `problems`, and goes on."""
+    from featshard.sources import shaping
+
     name, report = _format_of(source), Report(problems)
     if source.columns and name not in _HAVE_COLUMNS:
         raise FeatshardError(f"{source.path} is read as {name}, which has no columns. Remove `columns`.")
@@ -42,8 +45,8 @@ def open_source(source: SourceSettings, problems: Problems) -> Reader:
     return Reader(name, root, items, report.left_out, report.filtered, report.notes)
 
 
-def _module(name: str) -> Format:
-    return cast(Format, importlib.import_module(f"{__name__}.{FORMATS[name]}"))
+def _module(name: str) -> "Format":
+    return cast("Format", importlib.import_module(f"{__name__}.{FORMATS[name]}"))
 
 
 def _format_of(source: SourceSettings) -> str:
@@ -58,5 +61,7 @@ def _format_of(source: SourceSettings) -> str:
         if name not in FORMATS:
             raise FeatshardError(f"{path}: no format {source.format!r}. {suggest(source.format, FORMATS)}")
         return name
+    from featshard.sources.clues import Clues
+
     clues = Clues(path)
     return next(name for name in FORMATS if _module(name).detect(clues))

@@ -15,7 +15,7 @@ from featshard.sources.base import Report
 
 MAX_LINE = 1 << 20  # characters
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
+_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 # Western text has lone accents. Runs of them, or bytes that Windows-1252 lacks, mean another alphabet.
 _NOT_WESTERN = re.compile("[\udc80-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 

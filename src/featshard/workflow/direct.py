@@ -4,7 +4,7 @@ from featshard import extract, streams
 from featshard.config import Config
 from featshard.engine import Engine
 from featshard.history import Note
-from featshard.workflow import steps
+from featshard.workflow import host
 from featshard.workflow.lifecycle import Lifecycle
 from featshard.workflow.orders import Machine
 from featshard.workflow.run import Job, Run
@@ -17,11 +17,11 @@ def build(config: Config, threads: int = 1) -> None:
         plan, run = life.start()
         life.prepare(run)
         for source in plan.sources:
-            steps.store_manifest(run, source.name)
+            host.store_manifest(run, source.name)
             for name in source.tasks:
                 _make_feature(run, source.name, name, threads)
             if source.will_publish:
-                steps.publish_store(run, source.name, steps.audit_source(run, source.name))
+                host.publish_store(run, source.name, host.audit_source(run, source.name))
     finally:
         life.finish()
 
@@ -29,7 +29,7 @@ def build(config: Config, threads: int = 1) -> None:
 def _make_feature(run: Run, source: str, name: str, threads: int) -> None:
     feature, jobs = run.features[name], run.orders.sources[source].jobs[name].values()
     if any(job.rule != "repack" for job in jobs):
-        steps.fetch(run, name)
+        host.fetch(run, name)
     engine = Engine(feature, "cuda" if any(job.rule == "extract_gpu" for job in jobs) else "cpu", threads)
     target = run.target(source, feature)
 

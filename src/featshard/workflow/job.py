@@ -1,6 +1,5 @@
 """One extraction job: makes its tars one after another, and notes how each ended."""
 
-import ctypes
 import logging
 import os
 import signal
@@ -18,7 +17,7 @@ from featshard.engine import Engine
 from featshard.errors import FeatshardError, explain, plural
 from featshard.features import Feature
 from featshard.history import Note
-from featshard.workflow import gpus
+from featshard.workflow import gpus, process
 from featshard.workflow.run import Run
 
 _PROGRESS_SECONDS = 2
@@ -27,6 +26,7 @@ log = logging.getLogger("featshard")
 
 class JobRunner:
     def __init__(self, run: Run, source: str, feature: str, name: str, threads: int, log_file: Path) -> None:
+        process.begin_start_up()
         self._run, self._source, self._threads = run, source, threads
         self._job = run.orders.sources[source].jobs[feature][name]
         if self._job.rule == "extract_gpu" and run.orders.local_gpus:  # before a user's code can start CUDA
@@ -40,11 +40,11 @@ class JobRunner:
             self._engine = Engine(
                 self._feature, self._gpu() if self._job.rule == "extract_gpu" else "cpu", threads
             )
-        self._startup = _age()
+        self._startup = process.age()
 
     def make_tars(self) -> bool:
         """Return whether all are made. One that fails does not stop the others."""
-        _keep_freed_memory()
+        process.keep_freed_memory()
         log.debug("%s on %s, with %s", self._job.rule, socket.gethostname(), plural(self._threads, "thread"))
         signal.signal(signal.SIGTERM, self._stopped)
         signal.signal(signal.SIGINT, self._stopped)
@@ -93,6 +93,7 @@ class JobRunner:
         return True
 
     def _progress(self, note: Note, items: int, seconds: float) -> None:
+        process.end_start_up()  # the model is loaded by now
         note.progress = (items, seconds)
         if time.time() - note.times[1] >= _PROGRESS_SECONDS:
             note.times = (note.times[0], time.time())
@@ -138,20 +139,3 @@ class JobRunner:
             self._warning = f"{cause}, so it ran on CPU. `device: cuda` makes this an error."
             log.warning("warning: %s", self._warning)
         return "cpu"
-
-
-def _age() -> float:
-    """Return the seconds since this process started; 0 where the system does not say."""
-    try:
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    except OSError:
-        return 0.0
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each large array to the system, only to fault it in for the next item."""
-    with suppress(AttributeError, OSError):  # other C libraries
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from featshard import bundle, config, config_file
+from featshard.workflow import process
 
 _CHOOSE_AN_EXECUTOR = ("--cores", "-c", "--jobs", "-j", "--profile", "--executor", "-e")
 
@@ -15,6 +16,7 @@ def launch(path: Path, arguments: Sequence[str], overrides: Mapping[str, str]) -
     values = config_file.load(path)
     if not isinstance(values, dict):  # Snakemake would fail first, and less clearly
         config.parse(values, path)
+    process.begin_start_up()  # the session ends it
     from snakemake import cli
 
     words = list(arguments)

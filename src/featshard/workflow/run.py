@@ -17,8 +17,7 @@ from featshard.extract import Target, Validated
 from featshard.features import Feature, FeatureSpec
 from featshard.files import write_json
 from featshard.history import Note
-from featshard.manifest import Manifest
-from featshard.plan import spooled_manifest
+from featshard.manifest import Manifest, spooled_manifest
 from featshard.reuse import Policy
 
 LINKS = ".snakemake/featshard"

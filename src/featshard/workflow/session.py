@@ -6,6 +6,7 @@ Receipts are asked for stale tars alone, under a name unique to the run, so the 
 
 import atexit
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from featshard.history import read_notes
 from featshard.inspection import summary
 from featshard.plan import Plan
 from featshard.store import Store
-from featshard.workflow import forecast, outcome, slurm, tidy
+from featshard.workflow import forecast, outcome, process, slurm, tidy
 from featshard.workflow.lifecycle import Lifecycle
 from featshard.workflow.orders import Machine
 from featshard.workflow.progress import Progress
@@ -46,6 +47,7 @@ def _plain_errors() -> Iterator[None]:
 
 class Session:
     def __init__(self, workflow: Any, values: Mapping[str, Any]) -> None:
+        process.end_start_up()
         self._workflow, self._values = workflow, values
         self._run: Run | None = None
         self._plan: Plan | None = None
@@ -80,6 +82,7 @@ class Session:
         return _job_receipts(wildcards.run, wildcards.source, self._orders(wildcards))
 
     def succeeded(self) -> None:
+        _cancel_scheduler_timers()
         if self._run and self._plan:
             self._progress.stop()
             with _plain_errors():
@@ -92,6 +95,7 @@ class Session:
                     _say(f"warning: {warning}")
 
     def failed(self) -> None:
+        _cancel_scheduler_timers()
         if self._run and self._plan:
             self._progress.stop()
             with _plain_errors():
@@ -176,6 +180,14 @@ def _job_receipts(run_id: str, source: str, orders: Orders) -> list[str]:
         for feature, jobs in orders.sources[source].jobs.items()
         for name, job in jobs.items()
     ]
+
+
+def _cancel_scheduler_timers() -> None:
+    """Snakemake leaves them running, and Python would wait for them: one `max-jobs-per-timespan`."""
+    for thread in threading.enumerate():
+        owner = getattr(getattr(thread, "function", None), "__module__", None) or ""
+        if isinstance(thread, threading.Timer) and owner.startswith("snakemake.scheduling"):
+            thread.cancel()
 
 
 def _say(text: str) -> None:

@@ -1,0 +1,35 @@
+"""Asks the system to read audio files before they are decoded, so that decoding does not wait for a disk."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from featshard.items import Item, audio_path, recordings_of
+
+_MAX_FILE = 8 << 20  # bytes; a longer recording is often read only in part
+_MAX_TOTAL = 512 << 20  # more could be evicted before its turn
+
+
+@contextmanager
+def prefetching(items: Iterable[Item], root: str) -> Iterator[None]:
+    stopped = threading.Event()
+    if hasattr(os, "posix_fadvise"):
+        threading.Thread(target=_advise, args=(items, root, stopped), daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def _advise(items: Iterable[Item], root: str, stopped: threading.Event) -> None:
+    found = (recording for item in items for recording in recordings_of(item) if not recording.is_command)
+    total = 0
+    for path in dict.fromkeys(audio_path(recording, root) for recording in found):
+        if stopped.is_set() or total > _MAX_TOTAL:
+            return
+        with suppress(OSError, ValueError):  # decoding reports what is wrong with a file
+            if 0 < (size := os.stat(path).st_size) <= _MAX_FILE:  # noqa: PTH116 - pipes have no size
+                with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                    os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_WILLNEED)
+                total += size

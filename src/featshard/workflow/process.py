@@ -1,0 +1,37 @@
+"""Tunes the interpreter and the allocator, in the processes that featshard owns."""
+
+import ctypes
+import gc
+import time
+from contextlib import suppress
+from os import sysconf
+from pathlib import Path
+
+
+def begin_start_up() -> None:
+    """Pause the garbage collector: it finds nothing among imports, and takes a quarter of their time."""
+    gc.disable()
+
+
+def end_start_up() -> None:
+    """Collect again, but pass over all that was loaded so far."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large array to the system, only to fault it in for the next item."""
+    with suppress(AttributeError, OSError):  # other C libraries
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+
+
+def age() -> float:
+    """Return the seconds since this process started; 0 where the system does not say."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    except OSError:
+        return 0.0
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / sysconf("SC_CLK_TCK")
