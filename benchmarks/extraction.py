@@ -7,6 +7,7 @@ import argparse
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -54,7 +55,13 @@ def warm(items: list[tuple[str, Path, str]]) -> None:
         path.read_bytes()
 
 
-def compare(name: str, corpus: Path, peers: list[str] | None, scratch: Path) -> None:
+def time_peer(peer: str, corpus: Path, count: int, job: Job, model: str | None, folder: Path) -> float:
+    argument = model or ",".join(map(str, job.source.get("speeds", [1])))
+    command = [sys.executable, Path(__file__).resolve().with_name("peers.py"), peer, corpus, count, argument]
+    return timed(command, folder, OMP_NUM_THREADS=str(CORES if model else 1)).seconds
+
+
+def compare(name: str, corpus: Path, only: list[str] | None, rounds: int, scratch: Path) -> None:
     job = JOBS[name]
     items, feature = utterances(corpus, job.items), dict(job.feature)
     if "model" in feature:
@@ -63,31 +70,27 @@ def compare(name: str, corpus: Path, peers: list[str] | None, scratch: Path) -> 
         "sources": {"it": {"path": str(corpus), "limit": len(items), **job.source}},
         "features": {"it": feature},
     }
-    with TemporaryDirectory(dir=scratch) as folder:
-        warm(items)
-        ours = run_featshard(config, Path(folder)).seconds
-        info = featshard.open(Path(folder, "results/it")).info
+    peers = [peer for peer in job.peers if only is None or peer in only]
+    times: dict[str, list[float]] = {route: [] for route in ("featshard", *peers)}
+    for route in list(times) * rounds:  # in turn, so that a busy spell of the machine falls on all
+        with TemporaryDirectory(dir=scratch) as temporary:
+            folder = Path(temporary)
+            warm(items)
+            if route == "featshard":
+                times[route].append(run_featshard(config, folder).seconds)
+                info = featshard.open(folder / "results/it").info
+            else:
+                times[route].append(time_peer(route, corpus, len(items), job, feature.get("model"), folder))
+
     audio, megabytes = info["seconds"], info["features"]["it"]["bytes"] / 1e6
     print(f"{name}: {info['items']:,} items, {audio:,.0f} s of audio, {megabytes:,.0f} MB, {CORES} cores")
-    print(f"  {'featshard':16} {ours:6.1f} s {audio / ours:8.1f} x real time", end="")
-    print(f"  {megabytes / ours / CORES:.0f} MB/s per core", flush=True)
-
-    argument = feature.get("model") or ",".join(map(str, job.source.get("speeds", [1])))
-    threads = str(CORES if "model" in feature else 1)
-    for peer in job.peers if peers is None else [peer for peer in job.peers if peer in peers]:
-        with TemporaryDirectory(dir=scratch) as folder:
-            command = [
-                sys.executable,
-                Path(__file__).resolve().with_name("peers.py"),
-                peer,
-                corpus,
-                len(items),
-                argument,
-            ]
-            warm(items)
-            theirs = timed(command, Path(folder), OMP_NUM_THREADS=threads).seconds
+    for route, seconds in times.items():
+        ratios = [theirs / ours for theirs, ours in zip(seconds, times["featshard"], strict=True)]
+        remark = f"ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        if route == "featshard":
+            remark = f"{megabytes / median(seconds) / CORES:.0f} MB/s per core"
         print(
-            f"  {peer:16} {theirs:6.1f} s {audio / theirs:8.1f} x real time  ratio {theirs / ours:.2f}",
+            f"  {route:16} {median(seconds):6.1f} s {audio / median(seconds):8.1f} x real time  {remark}",
             flush=True,
         )
 
@@ -97,7 +100,8 @@ if __name__ == "__main__":
     parser.add_argument("corpus", type=Path, help="a LibriSpeech folder, as make_corpus.py writes")
     parser.add_argument("jobs", nargs="+", choices=JOBS)
     parser.add_argument("--peers", nargs="*", help="run only these")
+    parser.add_argument("--rounds", type=int, default=1, help="report the median of this many")
     arguments = parser.parse_args()
     for job_name in arguments.jobs:
         with TemporaryDirectory() as top:
-            compare(job_name, arguments.corpus.resolve(), arguments.peers, Path(top))
+            compare(job_name, arguments.corpus.resolve(), arguments.peers, arguments.rounds, Path(top))

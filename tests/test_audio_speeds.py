@@ -48,6 +48,20 @@ def test_speeds_multiply_items_and_decode_each_file_once(project, monkeypatch):
     assert len(reads) == 2
 
 
+def test_speeds_share_a_decoding_in_any_order_but_never_an_array(project, monkeypatch):
+    reads, read = [], decode.read
+    monkeypatch.setattr(decode, "read", lambda item, root: reads.append(item.audio) or read(item, root))
+    project.add(3, 0.5)
+    for number in range(3):
+        item = Item("a", str(project.audio(number)))
+        plain = audio.load(item, "")
+        levels, plain.recorded[:] = plain.levels(), 0  # as a user's extractor may
+        faster = audio.load(at_speed(item, 1.1), "")
+        np.testing.assert_array_equal(faster.recorded, speech(0.5, number))
+        assert faster.levels() == levels
+    assert len(reads) <= 4  # the first is read before any speed is known of
+
+
 def mixed_row():
     return {
         "id": "mix",

@@ -1,21 +1,25 @@
 """Each fast path gives what the plain one gives."""
 
 import io
+import os
 import shutil
 import tarfile
 
 import numpy as np
 import pytest
 import soundfile
-from helpers import RATE, flip_bit, loaded, relative_error, speech
+import torch
+from helpers import RATE, flip_bit, loaded, relative_error, speech, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
 from featshard import FeatshardError, audio, shards
-from featshard.encodings import Npy
+from featshard.encodings import Npy, all_finite
 from featshard.engine import Engine
 from featshard.extractors import mel_kernel
-from featshard.items import Item
+from featshard.extractors.fft_convolution import FftConvolution
+from featshard.extractors.wav2vec2_front_end import _Convolution
+from featshard.items import Item, Origin
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the mel kernel is built only where there is a C compiler")
@@ -50,6 +54,43 @@ def test_without_the_kernel_numpy_takes_over(monkeypatch, tmp_path):
     fbank = loaded(extractor="fbank").feature.extractor
     assert fbank.kernel is None
     assert relative_error(fbank([speech(1)])[0], expected) < 1e-5
+
+
+@given(steps=st.integers(3, 40), bias=st.booleans())
+def test_the_winograd_convolution_equals_torchs(steps, bias):
+    torch.manual_seed(steps)
+    conv, hidden = torch.nn.Conv1d(5, 7, 3, 2, bias=bias).requires_grad_(False), torch.randn(1, steps, 5)
+    torch.testing.assert_close(_Convolution(conv)(hidden), conv(hidden.mT).mT)
+
+
+@given(kernel=st.integers(1, 17), lengths=st.lists(st.integers(1, 60), min_size=1, max_size=4))
+def test_the_fft_convolution_equals_torchs_on_each_item_alone(kernel, lengths):
+    torch.manual_seed(kernel)
+    conv = torch.nn.Conv1d(6, 6, kernel, padding=kernel // 2, groups=2).requires_grad_(False)
+    items = [torch.randn(length, 6) for length in lengths]
+    expected = torch.cat([conv(item.T).T[: len(item)] for item in items])
+    torch.testing.assert_close(FftConvolution(conv)(items), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@given(st.lists(st.floats(width=32), max_size=40))
+def test_the_quick_test_for_finite_values_equals_numpys(values):
+    array = np.array(values, np.float32)
+    assert all_finite(array) == np.isfinite(array).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system cannot be asked to read ahead")
+def test_small_files_are_prefetched_once_and_all_else_is_passed_over(tmp_path, monkeypatch):
+    advised = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, start, size, advice: advised.append(size))
+    for name, size in (("first", 10), ("long", 9 << 20), ("command", 20), ("last", 30)):
+        (tmp_path / name).write_bytes(bytes(size))
+    os.mkfifo(tmp_path / "pipe")
+    items = [Item(name, name) for name in ("first", "first", "long", "pipe", "missing", "last")]
+    items.insert(1, Item("command", "command", origin=Origin(command_files=())))
+    with audio.prefetching(items, str(tmp_path)):
+        wait_until(lambda: 30 in advised)
+    assert advised == [10, 30]
 
 
 def test_a_flac_file_with_a_flipped_bit_is_right_or_refused(tmp_path):

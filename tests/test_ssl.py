@@ -114,6 +114,16 @@ def test_bfloat16_is_close_but_not_float32(tiny, name):
     assert 1e-4 < error < 0.05
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_bfloat16_survives_the_huge_attention_scores_of_a_real_model(padded):
+    # In its last layer they pass 10,000. The stock model in bfloat16 is 10 % off.
+    folder, waves = fetched("facebook/wav2vec2-base-960h"), [speech(1.5, 1), speech(1, 2)]
+    extractor = ssl(folder, precision="bfloat16")
+    extractor.model.encoder.padded = padded
+    for wave, array in zip(waves, extractor(waves), strict=True):
+        assert relative_error(array, references.speech_states(folder, wave)[1]) < 0.04
+
+
 @pytest.mark.parametrize("name", ["wavlm", "w2v-bert", "whisper"])
 def test_aligned_frame_counts_equal_lhotses(tiny, name):
     extractor, tape = ssl(tiny(name), align=True, layers=0), speech(2)

@@ -194,3 +194,22 @@ def test_the_schema_is_current_and_accepts_the_examples():
         jsonschema.validate(
             {"sources": {"a": "x"}, "features": {"f": {"extractor": "fbank", "bnis": 1}}}, schema
         )
+
+
+def test_a_run_ends_without_waiting_for_snakemakes_rate_limit(project):
+    project.add(2).save()
+    run = project.start("run", "config.yaml", "--cores", "1", "--max-jobs-per-timespan", "100/1h")
+    try:
+        assert "Read it in Python" in run.communicate(timeout=120)[0]
+    finally:
+        run.kill()
+
+
+def test_a_job_collects_garbage_once_it_has_started(project):
+    code = "import gc\nclass Gc:\n    sample_rate = 16000\n    def __call__(self, waves):\n"
+    (project.folder / "own.py").write_text(
+        code + "        return [w[:1] * 0 + gc.isenabled() for w in waves]"
+    )
+    project.add(8).config |= {"shards_per_job": 2, "features": {"gc": {"extractor": "own:Gc"}}}
+    project.run()
+    assert project.open()[7]["gc"] == 1

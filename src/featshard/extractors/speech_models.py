@@ -22,6 +22,7 @@ class Family:
     depth: int
     width: int
     max_seconds = MAX_WHOLE_SECONDS
+    cpu_batch_seconds = 30.0
     pads_itself = False
     warnings: Sequence[str] = ()
 
@@ -47,6 +48,8 @@ def _standardised(wave: np.ndarray) -> np.ndarray:
 
 class Wav2Vec2(Family):
     """Also XLS-R, MMS, HuBERT and WavLM."""
+
+    cpu_batch_seconds = 60.0  # it computes no padding
 
     def __init__(self, checkpoint: Checkpoint, normalize: bool | None) -> None:
         self._folder, given = checkpoint.folder, checkpoint.preprocessor

@@ -41,6 +41,7 @@ class Ssl(Extractor):
         self.model = family = speech_models.family_of(Checkpoint(model), settings.model, settings.normalize)
         self._layers = layers.choose(settings.layers, family.depth)
         self.sample_rate, self.hop, self.warnings = family.rate, family.hop, family.warnings
+        self.cpu_batch_seconds = family.cpu_batch_seconds
         self.min_samples = family.hop // 2 if settings.align else family.field
         self.shape = (None, *layers.frame_shape(self._layers, family.width))
         self._windows = Windows(

@@ -18,9 +18,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from featshard.extractors import runtime
+from featshard.extractors.fft_convolution import FftConvolution
 from featshard.extractors.layers import run_until
+from featshard.extractors.wav2vec2_front_end import FrontEnd
 
-_CPU_BLOCK = 64  # frames that go through the convolutions at a time, so that they stay in the cache
+_CPU_BLOCK = 128  # frames that go through the convolutions at a time, so that they stay in the cache
 _GPU_BLOCK = 1500
 _QUERY_BLOCK = 1024  # WavLM's position bias is formed for this many frames at a time
 Encoder = Callable[[Sequence[np.ndarray]], Tensor]  # waveforms in; (all frames, layers, dim) out
@@ -89,76 +91,14 @@ class _Padded:
         return self.pack(function(self.mask, *(tensor[self._sources] for tensor in packed)))
 
 
-class _FrontEnd:
-    """The convolutions over the waveform, as matrix products with the channels last."""
-
-    def __init__(self, model: Any, receptive_field: int) -> None:
-        self._model = model
-        self._first, *self._rest = model.feature_extractor.conv_layers
-        self._field, self._hop = receptive_field, math.prod(model.config.conv_stride)
-        # This layer is small and sees raw samples, so it stays in float32 at any precision.
-        self._first_weight = self._first.conv.weight[:, 0].T.clone()  # (kernel, channels)
-        self._weights = [layer.conv.weight.transpose(1, 2).flatten(1).contiguous() for layer in self._rest]
-
-    def num_frames(self, num_samples: int) -> int:
-        return (num_samples - self._field) // self._hop + 1
-
-    def __call__(self, waves: Sequence[np.ndarray], block: int) -> Tensor:
-        """Return (items, frames, channels). Past an item's own frames, the values mean nothing."""
-        device, conv = self._model.device, self._first.conv
-        batch = torch.zeros(len(waves), max(map(len, waves)), pin_memory=device.type == "cuda")
-        for row, wave in zip(batch.numpy(), waves, strict=True):
-            row[: len(wave)] = wave
-        batch = batch.to(device, non_blocking=True)
-        self._weights = [weight.to(self._model.dtype) for weight in self._weights]
-
-        weight, bias = self._first_weight, 0 if conv.bias is None else conv.bias.float()
-        if isinstance(self._first.layer_norm, torch.nn.GroupNorm):
-            weight, bias = self._with_group_norm(self._windows(batch), [len(wave) for wave in waves])
-        blocks = []
-        for first in range(0, self.num_frames(batch.shape[1]), block):
-            samples = batch[:, first * self._hop :][:, : (block - 1) * self._hop + self._field]
-            hidden = (self._windows(samples).contiguous() @ weight).add_(bias).to(self._model.dtype)
-            hidden = self._activate(self._first, hidden)
-            for layer, matrix in zip(self._rest, self._weights, strict=True):
-                windows = hidden.unfold(1, layer.conv.kernel_size[0], layer.conv.stride[0]).transpose(2, 3)
-                hidden = self._activate(
-                    layer, functional.linear(windows.flatten(2).contiguous(), matrix, layer.conv.bias)
-                )
-            blocks.append(hidden)
-        return torch.cat(blocks, dim=1)
-
-    def _windows(self, samples: Tensor) -> Tensor:
-        return samples.unfold(1, self._first.conv.kernel_size[0], self._first.conv.stride[0])
-
-    def _with_group_norm(self, windows: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
-        """Fold each item's norm into weights of its own.
-
-        A channel is linear in the window, so its mean and variance follow from the windows' mean and
-        covariance. The wide, unnormalised activations are never formed.
-        """
-        conv, norm, weight = self._first.conv, self._first.layer_norm, self._first_weight.double()
-        counts = (runtime.to_device(lengths, windows.device) - conv.kernel_size[0]) // conv.stride[0] + 1
-        counts = counts[:, None, None]
-        own = torch.arange(windows.shape[1], device=windows.device)[:, None] < counts
-        windows = windows.double() * own
-        mean = windows.sum(1, keepdim=True) / counts
-        covariance = windows.mT @ windows / counts - mean.mT @ mean
-        variance = ((covariance @ weight) * weight).sum(1, keepdim=True).clamp(min=0)
-        scale = norm.weight.double() * torch.rsqrt(variance + norm.eps)
-        return (weight * scale).float(), (norm.bias.double() - mean @ weight * scale).float()
-
-    @staticmethod
-    def _activate(layer: Any, hidden: Tensor) -> Tensor:
-        norm = getattr(layer, "layer_norm", None)
-        return layer.activation(norm(hidden) if isinstance(norm, torch.nn.LayerNorm) else hidden)
-
-
 class PackedEncoder:
     def __init__(self, model: Any, layers: list[int], receptive_field: int) -> None:
         self._model, self._layers = model, layers
-        self._front_end = _FrontEnd(model, receptive_field)
+        self._front_end = FrontEnd(model, receptive_field)
         self.padded = model.device.type != "cpu"
+        positions = model.encoder.pos_conv_embed
+        plain = getattr(positions, "batch_norm", None) is None
+        self._fft_positions = FftConvolution(positions.conv) if plain and not self.padded else None
 
     @torch.inference_mode()
     def __call__(self, waves: Sequence[np.ndarray]) -> Tensor:
@@ -174,7 +114,11 @@ class PackedEncoder:
         hidden = hidden[0] if isinstance(hidden, tuple) else hidden
 
         encoder, norm_first = self._model.encoder, self._model.config.do_stable_layer_norm
-        hidden = hidden + layout.apply(self._positions, hidden)
+        if self._fft_positions and not self.padded:
+            convolved = self._fft_positions(hidden.float().split(frames)).to(hidden.dtype)
+            hidden = hidden + encoder.pos_conv_embed.activation(convolved)
+        else:
+            hidden = hidden + layout.apply(self._positions, hidden)
         if not norm_first:
             hidden = encoder.layer_norm(hidden)
         bias = _bias_by_distance(encoder.layers[0].attention, max(frames))
@@ -221,9 +165,14 @@ class PackedEncoder:
                 )
             return torch.cat(blocks, dim=2).transpose(1, 2)
 
-        inputs = [
-            by_head(linear(hidden)) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
-        ]
+        if hidden.dtype == torch.float32:
+            keys = attention.k_proj(hidden)
+        else:
+            # An item's keys can share an offset so large that 16 bits lose their differences.
+            # Attention does not depend on it, so it is left out.
+            centred = layout.apply(lambda _, frames: frames - frames.mean(1, keepdim=True), hidden)
+            keys = functional.linear(centred, attention.k_proj.weight)
+        inputs = [by_head(tensor) for tensor in (attention.q_proj(hidden), keys, attention.v_proj(hidden))]
         if bias is not None:  # WavLM gates its relative positions by each query frame
             gates = attention.gru_rel_pos_linear(by_head(hidden)).unflatten(2, (2, -1)).sum(3).sigmoid()
             inputs.append(gates[..., :1] * (gates[..., 1:] * attention.gru_rel_pos_const[0, :, 0] - 1) + 2)

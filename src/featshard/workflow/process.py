@@ -7,6 +7,8 @@ from contextlib import suppress
 from os import sysconf
 from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
 
 def begin_start_up() -> None:
     """Pause the garbage collector: it finds nothing among imports, and takes a quarter of their time."""
@@ -24,8 +26,10 @@ def keep_freed_memory() -> None:
     """Stop glibc from returning each large array to the system, only to fault it in for the next item."""
     with suppress(AttributeError, OSError):  # other C libraries
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        mallopt(_M_ARENA_MAX, 1)  # threads' own arenas are trimmed whatever the threshold
+        if not mallopt(_M_MMAP_THRESHOLD, 256 << 20):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that older releases take
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def age() -> float:
