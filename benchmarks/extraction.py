@@ -30,7 +30,7 @@ class Job:
 JOBS = {
     "fbank": Job({"extractor": "fbank"}, ["lhotse_commands", "lhotse_cuts", "lhotse_loop", "decode_only"]),
     "wav": Job({"extractor": "audio"}, ["sox"]),
-    "wav-speeds": Job({"extractor": "audio"}, ["sox"], source={"speeds": [0.9, 1.0, 1.1]}),
+    "wav-speeds": Job({"extractor": "audio"}, ["sox", "decode_only"], source={"speeds": [0.9, 1.0, 1.1]}),
     "ssl": Job({"extractor": "ssl", "model": WAV2VEC2}, ["ssl_loop", "ssl_padded"], 100),
     "ssl-bfloat16": Job({"extractor": "ssl", "model": WAV2VEC2, "precision": "bfloat16"}, ["ssl_loop"], 100),
     "codec": Job({"extractor": "codec", "model": "encodec"}, ["codec_loop"], 200),

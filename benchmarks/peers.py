@@ -10,6 +10,7 @@ import sys
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,16 +73,18 @@ def lhotse_cuts(corpus: Path, items: Items, argument: str) -> None:
     cuts.to_file("cuts.jsonl.gz")
 
 
-def _decode(items: Items) -> None:
+def _decode(speeds: list[float], items: Items) -> None:
     from featshard import audio
-    from featshard.items import Item
+    from featshard.items import Item, at_speed
 
     for key, path, _ in items:
-        audio.load(Item(key, str(path)), "")
+        for speed in speeds:
+            audio.load(at_speed(Item(key, str(path)), speed), "").at(16_000)
 
 
-def decode_only(corpus: Path, items: Items, argument: str) -> None:
-    on_all_cores(_decode, items)
+def decode_only(corpus: Path, items: Items, speeds: str) -> None:
+    """The limit: featshard's decoding and resampling, with nothing computed or written."""
+    on_all_cores(partial(_decode, list(map(float, speeds.split(",")))), items)
 
 
 def sox(corpus: Path, items: Items, speeds: str) -> None:

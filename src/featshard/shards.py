@@ -5,6 +5,7 @@ import re
 import tarfile
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self, TypeVar
@@ -211,6 +212,9 @@ class TarWriter:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._syncer.shutdown()
+        if hasattr(os, "posix_fadvise"):  # the next tar reuses this memory, and no audio is evicted for it
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._file.close()
         if error is None:
             self._sync.result()
