@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import tarfile
+import threading
 
 import numpy as np
 import pytest
@@ -141,3 +142,15 @@ def test_a_store_made_on_a_gpu_equals_one_made_on_cpu(project, tiny):
     project.add(40).config["features"] = {name: states | {"device": name} for name in ("cpu", "cuda")}
     for item in project.build():
         assert relative_error(item["cuda"], item["cpu"]) < 1e-3
+
+
+def test_a_model_is_loaded_and_run_in_one_thread_for_all_shards(project, tiny, monkeypatch):
+    from featshard.extractors.ssl import Ssl
+
+    threads = set()
+    for name in ("load", "start"):
+        method = getattr(Ssl, name)
+        monkeypatch.setattr(Ssl, name, lambda *a, m=method: threads.add(threading.current_thread()) or m(*a))
+    project.add(9).config["features"] = {"states": {"extractor": "ssl", "model": tiny("wavlm")}}
+    project.build()
+    assert len(threads) == 1

@@ -4,8 +4,9 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -16,6 +17,7 @@ from featshard.errors import FeatshardError
 from featshard.features import Feature
 
 Wait = Callable[[], list[np.ndarray]]
+T = TypeVar("T")
 log = logging.getLogger("featshard")
 
 
@@ -42,6 +44,14 @@ class Engine:
         self._loading = threading.Lock()
         self._computing = nullcontext() if self.item_by_item else threading.Lock()
         self._loaded = False
+        # OpenMP keeps a team for each thread that calls it. With more teams than one, its threads
+        # outnumber the cores, and sleep between operations.
+        self._model_thread = ThreadPoolExecutor(1) if threads and not self.item_by_item else None
+
+    def _in_model_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._model_thread is None:
+            return function(*arguments)
+        return self._model_thread.submit(function, *arguments).result()
 
     def load(self) -> None:
         with self._loading:
@@ -50,7 +60,7 @@ class Engine:
                     models.require_unchanged(self.feature.model)
                 if self.item_by_item and self.threads:
                     threadpool_limits(1, "blas")
-                self.feature.extractor.load(self.device, self.threads)
+                self._in_model_thread(self.feature.extractor.load, self.device, self.threads)
                 self._loaded = True
 
     def prepare(self, source: Any, warnings: list[str]) -> Any:
@@ -74,7 +84,8 @@ class Engine:
         started: list[tuple[list[int], Wait]] = []
         with self._computing:
             for batch in batches(seconds, self.batch_seconds):
-                started.append((batch, self._start([(inputs[place], names[place]) for place in batch])))
+                named = [(inputs[place], names[place]) for place in batch]
+                started.append((batch, self._in_model_thread(self._start, named)))
         for batch, wait in started:
             arrays.update(zip(batch, wait(), strict=True))
         return [arrays[place] for place in range(len(inputs))]
