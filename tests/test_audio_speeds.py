@@ -48,18 +48,17 @@ def test_speeds_multiply_items_and_decode_each_file_once(project, monkeypatch):
     assert len(reads) == 2
 
 
-def test_speeds_share_a_decoding_in_any_order_but_never_an_array(project, monkeypatch):
+def test_speeds_share_a_decoding_but_no_array_and_other_items_are_not_kept(project, monkeypatch):
     reads, read = [], decode.read
-    monkeypatch.setattr(decode, "read", lambda item, root: reads.append(item.audio) or read(item, root))
-    project.add(3, 0.5)
-    for number in range(3):
-        item = Item("a", str(project.audio(number)))
-        plain = audio.load(item, "")
-        levels, plain.recorded[:] = plain.levels(), 0  # as a user's extractor may
-        faster = audio.load(at_speed(item, 1.1), "")
-        np.testing.assert_array_equal(faster.recorded, speech(0.5, number))
-        assert faster.levels() == levels
-    assert len(reads) <= 4  # the first is read before any speed is known of
+    monkeypatch.setattr(decode, "read", lambda item, root: reads.append(item.id) or read(item, root))
+    project.add(2, 0.5)
+    item, other = Item("a", str(project.audio(0))), Item("b", str(project.audio(1)))
+    audio.load(at_speed(item, 0.9), "")
+    audio.load(item, "").recorded[:] = 0  # as a user's extractor may
+    np.testing.assert_array_equal(audio.load(at_speed(item, 1.1), "").recorded, speech(0.5, 0))
+    for _ in range(2):
+        audio.load(other, "")
+    assert reads == ["a-0.9", "b", "b"]
 
 
 def mixed_row():

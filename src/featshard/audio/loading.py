@@ -23,6 +23,8 @@ def load(item: Item, root: str) -> Audio:
         return _unperturbed(item, root)
     original = _original(item)
     key = (root, msgspec.json.encode(audio_spec(original)), files_stamp(audio_files(item), root))
+    if item.speed == 1 and key not in _for_other_speeds:
+        return _unperturbed(item, root)
     kept = _for_other_speeds.get(key, lambda: _with_levels(_unperturbed(original, root)))
     if kept.duration > _KEPT_SECONDS:
         _for_other_speeds.drop(key)

@@ -13,6 +13,9 @@ class Recent(Generic[T]):
         self._lock = threading.Lock()
         self._slots: dict[Hashable, tuple[threading.Lock, list[T]]] = {}
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._slots
+
     def __bool__(self) -> bool:
         return bool(self._slots)
 
