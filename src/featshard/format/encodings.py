@@ -1,18 +1,21 @@
-"""Arrays to bytes and back, for each dtype and encoding."""
+"""Arrays, text and time marks to bytes and back, for each dtype and encoding."""
 
 import io
 import math
 import re
+import reprlib
 import struct
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from featshard.errors import FeatshardError, ItemError
-from featshard.format import sums_kernel
+from featshard.format import marks, sums_kernel
 from featshard.util.extras import optional
 
 Dtype = Literal["float32", "float16", "uint16", "int16", "int32", "uint8"]
+Kind = Literal["array", "text", "marks"]  # what a feature gives for an item
 Pieces = list[bytes | memoryview]  # a member's bytes; pieces spare a copy of the array
 Shape = tuple[int, ...]
 
@@ -63,6 +66,7 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 class Encoding:
     suffix: str
+    kind: Kind = "array"
     size_ratio = 1.0  # of the member to the array, for estimates
 
     def encode(self, array: np.ndarray) -> Pieces:
@@ -222,11 +226,68 @@ class Flac(_AudioFile):
         )
 
 
+class Text(Encoding):
+    """Like marks, text travels as a uint8 array of its member's bytes: see `pack` and `unpack`."""
+
+    suffix = "txt"
+    kind: Kind = "text"
+
+    def encode(self, array: np.ndarray) -> Pieces:
+        return [array.tobytes()]
+
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
+        str(data, "utf-8")
+        return np.frombuffer(data, np.uint8)
+
+    def decode(self, data: np.ndarray, dtype: np.dtype, shape: Shape) -> np.ndarray:
+        return data
+
+
+class Marks(Text):
+    suffix = "marks.json"  # WebDataset decodes by the last part, and KEY.json is the item's metadata
+    kind: Kind = "marks"
+
+    def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
+        try:
+            marks.checked(msgspec.json.decode(data))
+        except (ItemError, msgspec.DecodeError) as error:
+            raise ValueError(str(error)) from None
+        return np.frombuffer(data, np.uint8)
+
+
+def pack(value: object, kind: Kind) -> np.ndarray:
+    """Return a str or a list of marks as the uint8 array of its member's bytes, or raise ItemError."""
+    try:
+        if kind == "marks":
+            data = msgspec.json.encode(marks.checked(value))
+        elif isinstance(value, str):
+            data = value.encode()
+        else:
+            raise ItemError(f"the text is {reprlib.repr(value)}. Give a str for each item")
+    except UnicodeEncodeError as error:
+        raise ItemError(
+            f"{reprlib.repr(error.object)} is no valid Unicode: it has a lone surrogate"
+        ) from None
+    return np.frombuffer(data, np.uint8)
+
+
+def unpack(array: np.ndarray, kind: Kind) -> Any:
+    """Return the value that users see: a str, a list of marks, or for the kind "array" the array itself."""
+    if kind == "array":
+        return array
+    return array.tobytes().decode() if kind == "text" else msgspec.json.decode(array.tobytes())
+
+
+_WITHOUT_SETTINGS = {"npy": Npy, "torch": Torch, "text": Text, "marks": Marks}
+
+
 def encoding_for(entry: Any) -> Encoding:
     """Return the encoding of a feature, from its entry in `dataset.yaml`."""
     name = entry["encoding"]
     if name in ("wav", "flac"):
         return (Wav if name == "wav" else Flac)(entry["sample_rate"], tuple(entry.get("shape") or ())[1:])
-    if name not in ("npy", "lilcom", "torch"):
+    if name == "lilcom":
+        return Lilcom(entry["tick_power"])
+    if name not in _WITHOUT_SETTINGS:
         raise FeatshardError(f"the encoding {name!r} is unknown here. Upgrade featshard to read it.")
-    return Lilcom(entry["tick_power"]) if name == "lilcom" else Torch() if name == "torch" else Npy()
+    return _WITHOUT_SETTINGS[name]()

@@ -13,12 +13,15 @@ class Layout:
         self.name, self.column = name, column
         self.dtype = np.dtype(entry["dtype"])
         self.encoding = encodings.encoding_for(entry)
-        self.varies = bool(entry["shape"]) and entry["shape"][0] is None
-        self.fixed_shape = tuple(entry["shape"][self.varies :])
-        self.hop: float | None = entry["hop"]
-        self.sample_rate: int | None = entry["sample_rate"]
+        self.kind = self.encoding.kind
+        self.is_array = self.kind == "array"
+        shape: Any = entry["shape"] if self.is_array else [None]  # text and marks are read as their bytes
+        self.varies = bool(shape) and shape[0] is None
+        self.fixed_shape = tuple(shape[self.varies :])
+        self.hop: float | None = entry.get("hop")
+        self.sample_rate: int | None = entry.get("sample_rate")
         self.frame_shift = self.hop / self.sample_rate if self.hop and self.sample_rate else None
-        self.pad_value: float = entry["pad_value"]
+        self.pad_value: float = entry.get("pad_value", 0)
         self.is_plain = entry["encoding"] == "npy"  # the member ends with the array's own bytes
 
     def shape(self, frames: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from featshard.errors import FeatshardError, ShardError, suggest
-from featshard.format import metadata, staging
+from featshard.format import encodings, metadata, staging
 from featshard.format.address import Address, is_url
 from featshard.format.dataset import read_dataset_file
 from featshard.format.fetch import OPEN_AGAIN, Buffer, File, Folder, LocalFolder, Replaced, changed
@@ -191,6 +191,10 @@ class Reader:
             return np.ndarray(shape, layout.dtype, data, len(data) - math.prod(shape) * layout.dtype.itemsize)
         return layout.encoding.decode(data, layout.dtype, shape)
 
+    def read_value(self, row: Row, layout: Layout) -> Any:
+        """Return what users see of a feature: an array, a str or a list of marks."""
+        return encodings.unpack(self.read_whole(row, layout), layout.kind)
+
     def read_apart(self, row: Row, layout: Layout, buffers: Sequence[Buffer], offset: int, size: int) -> bool:
         """Fill the buffers from the tar of `row`, unchecked, and tell whether it had the bytes."""
         try:
@@ -262,7 +266,7 @@ class StoredItem(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in self.metadata:
             return self.metadata[name]
-        return self._reader.read_whole(self.row, self._reader.layouts[name])
+        return self._reader.read_value(self.row, self._reader.layouts[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.metadata or name in self._reader.layouts
