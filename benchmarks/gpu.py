@@ -28,10 +28,10 @@ from make_corpus import EXAMPLE, make_corpus
 
 import featshard
 from featshard import config
+from featshard.cache.history import load_history
 from featshard.features import hub
 from featshard.features.building import make_feature
 from featshard.features.engine import Engine
-from featshard.pipeline.history import load_history
 from featshard.runs import direct
 
 ON_GPU = torch.cuda.is_available()

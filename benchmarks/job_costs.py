@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from harness import run_featshard, timed
 
-from featshard.pipeline.history import load_history
+from featshard.cache.history import load_history
 
 BUILD = """
 import json, sys

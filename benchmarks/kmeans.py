@@ -17,7 +17,7 @@ from sklearn.cluster import MiniBatchKMeans
 
 import featshard
 from featshard import config
-from featshard.pipeline.clustering import cluster
+from featshard.kmeans.clustering import cluster
 from featshard.runs import direct
 
 STATES = {"extractor": "ssl", "model": "facebook/wav2vec2-base-960h", "layers": [6]}

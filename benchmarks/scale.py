@@ -19,12 +19,12 @@ import yaml
 from harness import run_featshard
 from msgspec import structs
 
+from featshard.cache.history import load_history
 from featshard.format import metadata
 from featshard.format.index import INDEX_FILE, Header, IndexWriter
 from featshard.format.manifest import MANIFEST_FILE, Manifest
 from featshard.format.tar import FORMAT_VERSION, Entry, Table, Tar, record_bytes, tar_path
 from featshard.items import input_key
-from featshard.pipeline.history import load_history
 from featshard.util.files import digest
 
 CONFIG = {"check_audio": False, "sources": {"it": "items.jsonl"}, "features": {"fbank": "fbank"}}

@@ -17,11 +17,11 @@ import yaml
 
 import featshard
 from featshard import config
+from featshard.cache.history import load_history
 from featshard.features import hub
 from featshard.features.building import make_feature
 from featshard.features.engine import Engine
-from featshard.pipeline.history import load_history
-from featshard.pipeline.plan import make_plan
+from featshard.planning.plan import make_plan
 from featshard.runs import direct, forecast
 from featshard.runs.schedule import Machine, make_orders
 

@@ -428,7 +428,7 @@ def test_mms_takes_the_adapter_of_a_language(project, tiny):
 
 @pytest.mark.parametrize("stated", [False, True])
 def test_the_plan_names_an_item_that_is_too_long_even_outside_its_sample(project, tiny, monkeypatch, stated):
-    monkeypatch.setattr("featshard.pipeline.sampling.SAMPLE_SIZE", 1)
+    monkeypatch.setattr("featshard.manifest.sampling.SAMPLE_SIZE", 1)
     project.add(12).config["features"] = {"it": (feature := {"extractor": "ssl", "model": tiny("hubert")})}
     assert "warning" not in project.forecast()
     soundfile.write(project.folder / "hour.wav", np.zeros(3600 * 1000, np.int16), 1000)

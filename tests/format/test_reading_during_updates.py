@@ -8,7 +8,7 @@ import pytest
 
 import featshard
 from featshard import FeatshardError
-from featshard.pipeline import keeping
+from featshard.publishing import keeping
 
 
 def everything(store):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from sklearn.cluster import MiniBatchKMeans
 
 from featshard import FeatshardError
-from featshard.pipeline import clustering
-from featshard.pipeline.clustering import cluster
+from featshard.kmeans import clustering
+from featshard.kmeans.clustering import cluster
 
 HUBERT = {"max_iter": 100, "batch_size": 10_000, "tol": 0, "max_no_improvement": 100, "n_init": 20}
 

@@ -10,9 +10,9 @@ from helpers import assert_tidy
 
 import featshard
 from featshard import FeatshardError, audio
+from featshard.cache.timing import Laps, Stopwatch
 from featshard.inspection.report import write_report
 from featshard.inspection.verify import verify
-from featshard.pipeline.timing import Laps, Stopwatch
 from featshard.runs import direct
 from featshard.runs.schedule import Machine
 

@@ -16,7 +16,7 @@ from helpers import RATE, assert_tidy, contents, flip_bit, speech
 import featshard
 from featshard import FeatshardError
 from featshard.inspection.verify import verify
-from featshard.pipeline import keeping
+from featshard.publishing import keeping
 from featshard.runs import direct
 from featshard.runs.prune import prune
 

@@ -15,7 +15,7 @@ from featshard.extractors import find, kmeans
 from featshard.format import centroids
 from featshard.format.manifest import open_manifest
 from featshard.inspection.verify import verify
-from featshard.pipeline import fit
+from featshard.kmeans import fit
 from featshard.runs import direct, prune, schedule
 from featshard.runs.schedule import Machine
 

@@ -9,9 +9,9 @@ import pytest
 from helpers import contents, flip_bit
 
 from featshard import FeatshardError
+from featshard.extraction import work
 from featshard.format.tar import Tar
 from featshard.inspection.verify import verify
-from featshard.pipeline import work
 
 
 def with_array(change):

@@ -7,7 +7,7 @@ import pytest
 from finished import logged
 from helpers import wait_until
 
-from featshard.pipeline.timing import Timing, summarise
+from featshard.cache.timing import Timing, summarise
 from featshard.runs import schedule
 from featshard.runs.device_busy import DeviceBusy
 from featshard.runs.schedule import Machine

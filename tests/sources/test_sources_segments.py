@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from featshard.errors import FeatshardError
-from featshard.pipeline.assign import Assigner
+from featshard.manifest.assign import Assigner
 
 SIDECAR = {"by": "sidecar"}
 GRID = """File type = "ooTextFile"

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from featshard import audio
 from featshard.config import RunSettings
 from featshard.errors import FeatshardError, plural
-from featshard.pipeline import sampling
-from featshard.pipeline.scan import Scan, scan
+from featshard.manifest import sampling
+from featshard.manifest.scan import Scan, scan
 from featshard.sources import SourceSettings, globs
 from featshard.util.settings import parse
 

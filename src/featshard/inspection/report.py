@@ -10,9 +10,9 @@ import jinja2
 import numpy as np
 import soundfile
 
+from featshard.cache.history import load_history
 from featshard.format.validation import read_validation
 from featshard.inspection import plots, summary, survey, values
-from featshard.pipeline.history import load_history
 from featshard.store import Store
 from featshard.util import units
 from featshard.util.files import atomic

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from featshard.cache import check_tar
 from featshard.errors import FeatshardError
 from featshard.format import centroids, commit, staging
 from featshard.format.dataset import DATASET_FILE, read_dataset_file
@@ -13,7 +14,6 @@ from featshard.format.index import INDEX_FILE, Header, Index
 from featshard.format.manifest import MANIFEST_FILE, Manifest
 from featshard.format.tar import Tar, damage_mark, tar_path
 from featshard.format.validation import VALIDATION_FILE, Validation, read_validation
-from featshard.pipeline import check_tar
 from featshard.util import streams
 from featshard.util.files import digest, file_digest
 

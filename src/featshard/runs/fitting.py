@@ -5,10 +5,10 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from featshard.cache.history import STATE_FOLDER, fit_note_path
 from featshard.errors import FeatshardError
-from featshard.pipeline import fit
-from featshard.pipeline.history import STATE_FOLDER, fit_note_path
-from featshard.pipeline.passes import Passes
+from featshard.extraction.passes import Passes
+from featshard.kmeans import fit
 from featshard.runs import process
 from featshard.runs.orders import Run
 from featshard.runs.worker import do_without_gpu, find_gpu, lacking_gpu

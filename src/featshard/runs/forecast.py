@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from featshard.cache import timing
 from featshard.errors import listed, plural
 from featshard.extractors.kmeans import FitSettings, KmeansSettings
 from featshard.items import Item
-from featshard.pipeline import keeping, timing
-from featshard.pipeline.fits import PendingFit
-from featshard.pipeline.plan import Plan
-from featshard.pipeline.source_plan import SourcePlan
+from featshard.kmeans.fits import PendingFit
+from featshard.planning.plan import Plan
+from featshard.planning.source_plan import SourcePlan
+from featshard.publishing import keeping
 from featshard.runs.orders import Orders
 from featshard.runs.schedule import Machine, Scheduler
 from featshard.util import units

@@ -5,12 +5,12 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from featshard.cache.history import Note, load_history
+from featshard.extraction.sink import Validated
 from featshard.features import hub
 from featshard.format.manifest import MANIFEST_FILE
 from featshard.format.validation import Validation
-from featshard.pipeline import index, validate
-from featshard.pipeline.history import Note, load_history
-from featshard.pipeline.sink import Validated
+from featshard.publishing import index, validate
 from featshard.runs.orders import Run, scratch_folder
 from featshard.util.files import atomic
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from featshard.cache import contents
+from featshard.cache.history import History, history_path, load_history, run_folders
 from featshard.config import Config
 from featshard.format import staging
 from featshard.format.staging import STATE_FOLDER
-from featshard.pipeline import contents, keeping
-from featshard.pipeline.history import History, history_path, load_history, run_folders
-from featshard.pipeline.plan import Plan, make_plan
+from featshard.planning.plan import Plan, make_plan
+from featshard.publishing import keeping
 from featshard.runs import lock, slurm_queue, tidy
 from featshard.runs.orders import ORDERS_FILE, Run, scratch_folder
 from featshard.runs.schedule import Machine, make_orders

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from featshard.pipeline.history import Note, run_folders
+from featshard.cache.history import Note, run_folders
 from featshard.runs import lock, slurm_queue
 
 

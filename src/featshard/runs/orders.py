@@ -10,15 +10,15 @@ from typing import Literal
 
 import msgspec
 
+from featshard.cache import history
+from featshard.cache.history import Note
+from featshard.cache.reuse import Policy
+from featshard.cache.target import Target
 from featshard.errors import FeatshardError
+from featshard.extraction.job import Order
+from featshard.extraction.sink import Validated
 from featshard.features.feature import Feature
 from featshard.format.manifest import Manifest, spooled_manifest
-from featshard.pipeline import history
-from featshard.pipeline.history import Note
-from featshard.pipeline.job import Order
-from featshard.pipeline.reuse import Policy
-from featshard.pipeline.sink import Validated
-from featshard.pipeline.target import Target
 from featshard.util.files import write_json
 
 LINKS = ".snakemake/featshard"

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
+from featshard.cache import history
+from featshard.cache.history import Note
 from featshard.errors import plural
-from featshard.pipeline import history
-from featshard.pipeline.history import Note
-from featshard.pipeline.plan import Plan
+from featshard.planning.plan import Plan
 from featshard.util import units
 
 _PLAIN_SECONDS = 30  # between lines, where there is no terminal to redraw

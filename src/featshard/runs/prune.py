@@ -3,7 +3,7 @@
 from featshard.config import Config
 from featshard.errors import plural
 from featshard.format import commit
-from featshard.pipeline import keeping
+from featshard.publishing import keeping
 from featshard.runs import lock
 from featshard.util import units
 

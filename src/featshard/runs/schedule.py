@@ -10,13 +10,13 @@ from typing import NamedTuple
 from msgspec import structs
 
 from featshard.errors import FeatshardError
+from featshard.extraction.job import Order
 from featshard.features.feature import Feature
 from featshard.format.manifest import open_manifest
-from featshard.pipeline.fits import PendingFit
-from featshard.pipeline.job import Order
-from featshard.pipeline.plan import Plan
-from featshard.pipeline.source_plan import SourcePlan
-from featshard.pipeline.tasks import Action
+from featshard.kmeans.fits import PendingFit
+from featshard.planning.plan import Plan
+from featshard.planning.source_plan import SourcePlan
+from featshard.planning.tasks import Action
 from featshard.runs.gpus import local_gpus
 from featshard.runs.orders import Fit, Job, Needs, Orders, Rule, SourceOrders
 

@@ -4,13 +4,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from featshard.cache import timing
+from featshard.cache.history import Note, load_history, read_notes, run_folders
 from featshard.config import Config
 from featshard.errors import SHOWN_PROBLEMS, plural
 from featshard.format.tar import damage_mark
-from featshard.pipeline import timing
-from featshard.pipeline.history import Note, load_history, read_notes, run_folders
-from featshard.pipeline.plan import Plan, make_plan
-from featshard.pipeline.source_plan import SourcePlan
+from featshard.planning.plan import Plan, make_plan
+from featshard.planning.source_plan import SourcePlan
 from featshard.runs.liveness import Liveness
 from featshard.util import units
 

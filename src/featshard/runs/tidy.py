@@ -8,8 +8,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from featshard.cache.history import STATE_FOLDER, run_folders
 from featshard.format import commit, staging
-from featshard.pipeline.history import STATE_FOLDER, run_folders
 from featshard.util.files import digest
 
 

@@ -10,16 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from featshard.cache import contents
+from featshard.cache.history import STATE_FOLDER, Note
+from featshard.cache.timing import Stopwatch
 from featshard.errors import FeatshardError, explain, plural
+from featshard.extraction import job
+from featshard.extraction.compare import Confirmed
+from featshard.extraction.job import Order
+from featshard.extraction.passes import Passes
+from featshard.extraction.sink import BadItems, Validated
+from featshard.extraction.work import MustCompute, ShardWork
 from featshard.features.feature import Feature
-from featshard.pipeline import contents, job
-from featshard.pipeline.compare import Confirmed
-from featshard.pipeline.history import STATE_FOLDER, Note
-from featshard.pipeline.job import Order
-from featshard.pipeline.passes import Passes
-from featshard.pipeline.sink import BadItems, Validated
-from featshard.pipeline.timing import Stopwatch
-from featshard.pipeline.work import MustCompute, ShardWork
 from featshard.runs import process
 from featshard.runs.device_busy import DeviceBusy
 from featshard.runs.orders import Job, Orders, Run

@@ -11,7 +11,7 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 
-from featshard.pipeline.history import Note
+from featshard.cache.history import Note
 from featshard.runs.orders import LINKS, Run
 from featshard.runs.slurm_queue import job_name
 

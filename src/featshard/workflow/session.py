@@ -18,11 +18,11 @@ import msgspec
 from snakemake.io import IOFile
 
 from featshard import config
+from featshard.cache.history import History, read_notes
 from featshard.config import file as config_file
 from featshard.errors import FeatshardError, explain
 from featshard.inspection import summary
-from featshard.pipeline.history import History, read_notes
-from featshard.pipeline.plan import Plan
+from featshard.planning.plan import Plan
 from featshard.runs import forecast, process, tidy
 from featshard.runs.lifecycle import Lifecycle
 from featshard.runs.orders import LINKS, Fit, Job, Needs, Orders, Run

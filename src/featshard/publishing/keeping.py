@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from featshard.cache.catalog import place_hash, shelves_of
+from featshard.cache.contents import contents_of
 from featshard.config import Config
 from featshard.errors import ShardError
 from featshard.format import staging
 from featshard.format.tar import Tar, shard_files
-from featshard.pipeline.catalog import place_hash, shelves_of
-from featshard.pipeline.contents import contents_of
-from featshard.pipeline.index import Publication
+from featshard.publishing.index import Publication
 
 _DAY = 24 * 3600
 

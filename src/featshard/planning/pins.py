@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from featshard.cache.history import History
 from featshard.config import Config, FeatureConfig
 from featshard.errors import FeatshardError
 from featshard.extractors.base import ModelSettings
@@ -11,7 +12,6 @@ from featshard.features import hub
 from featshard.features.building import CentroidsOf, make_features
 from featshard.features.feature import Feature
 from featshard.format.dataset import DATASET_FILE, read_dataset_file
-from featshard.pipeline.history import History
 
 
 def pinned_features(

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from featshard.cache.check_tar import Expected, reread_items, runs
+from featshard.cache.target import Target
+from featshard.cache.timing import Timing
 from featshard.errors import FeatshardError, Problems, ShardError
 from featshard.features.feature import Feature
 from featshard.format import moments, staging
@@ -15,9 +18,6 @@ from featshard.format.fetch import LocalFile
 from featshard.format.tar import Skip, Summary, Tar, stamps_digest, tar_path
 from featshard.format.tar_writer import TarWriter, Wrapped
 from featshard.items import Item
-from featshard.pipeline.check_tar import Expected, reread_items, runs
-from featshard.pipeline.target import Target
-from featshard.pipeline.timing import Timing
 from featshard.util.files import unique_name
 
 _TASK_SIZE = 16 << 20  # bytes that one thread rereads

@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from featshard.cache.decoding import Decoding
+from featshard.cache.reuse import Finder, Found
+from featshard.cache.target import Target
+from featshard.cache.timing import Laps, Stopwatch
 from featshard.errors import FeatshardError, ItemError, ShardError
+from featshard.extraction.passes import Passes
+from featshard.extraction.sink import Packed, Sink
 from featshard.features.engine import Engine
 from featshard.features.feature import Feature
 from featshard.features.pieces import Result
@@ -16,12 +22,6 @@ from featshard.format import encodings, metadata, moments
 from featshard.format.tar import Entry, Skip
 from featshard.format.tar_writer import wrap
 from featshard.items import Item, audio_files, audio_path, input_key
-from featshard.pipeline.decoding import Decoding
-from featshard.pipeline.passes import Passes
-from featshard.pipeline.reuse import Finder, Found
-from featshard.pipeline.sink import Packed, Sink
-from featshard.pipeline.target import Target
-from featshard.pipeline.timing import Laps, Stopwatch
 
 
 class MustCompute(FeatshardError):

@@ -6,12 +6,12 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from featshard.cache.catalog import Catalog, Donor, place_hash
+from featshard.cache.contents import contents_of
 from featshard.errors import ShardError
 from featshard.features.feature import Feature
 from featshard.format.tar import Entry, Skip, Tar, root_digest
 from featshard.items import Item, audio_files, files_stamp, input_key
-from featshard.pipeline.catalog import Catalog, Donor, place_hash
-from featshard.pipeline.contents import contents_of
 
 _OPEN_DONORS = 32
 

@@ -9,17 +9,17 @@ from typing import Protocol
 import msgspec
 
 from featshard import audio
+from featshard.cache.catalog import Catalog, catalog_path
+from featshard.cache.reuse import Finder
+from featshard.cache.target import Target
+from featshard.cache.timing import Stopwatch
 from featshard.errors import FeatshardError
+from featshard.extraction import compare, extract
+from featshard.extraction.passes import Passes
+from featshard.extraction.sink import Sink, Validated
+from featshard.extraction.work import ShardWork
 from featshard.features.feature import Feature
 from featshard.format.tar import Skip, Tar
-from featshard.pipeline import compare, extract
-from featshard.pipeline.catalog import Catalog, catalog_path
-from featshard.pipeline.passes import Passes
-from featshard.pipeline.reuse import Finder
-from featshard.pipeline.sink import Sink, Validated
-from featshard.pipeline.target import Target
-from featshard.pipeline.timing import Stopwatch
-from featshard.pipeline.work import ShardWork
 
 
 class Order(msgspec.Struct, array_like=True, frozen=True):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from featshard.cache.timing import Laps, Stopwatch
 from featshard.features.building import extractor_of
 from featshard.features.engine import Engine
 from featshard.features.feature import Feature
-from featshard.pipeline.timing import Laps, Stopwatch
 
 _WINDOW_BYTES = 512 << 20  # of the arrays that one window of items gives
 

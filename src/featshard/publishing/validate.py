@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from featshard.cache.check_tar import check_tar
+from featshard.cache.target import Target
 from featshard.errors import FeatshardError, Problems, ShardError, plural
+from featshard.extraction import job
+from featshard.extraction.sink import Validated, describe_skips
 from featshard.features.feature import Feature
 from featshard.format.manifest import Shard
 from featshard.format.tar import FORMAT_VERSION, Skip, Table, Tar, locate
 from featshard.format.validation import Remark, Validation
-from featshard.pipeline import job
-from featshard.pipeline.check_tar import check_tar
-from featshard.pipeline.sink import Validated, describe_skips
-from featshard.pipeline.target import Target
 
 WasReread = Callable[[str, int, Tar], bool]  # feature, shard, tar
 OnReread = Callable[[str, int, Validated], None]

@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
+from featshard.cache.timing import Timing
 from featshard.format.staging import STATE_FOLDER
 from featshard.format.tar import Tar
-from featshard.pipeline.timing import Timing
 
 _HISTORY_FILE = "history.json"
 

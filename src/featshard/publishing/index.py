@@ -10,6 +10,8 @@ from typing import Any
 
 import yaml
 
+from featshard.cache import check_tar
+from featshard.cache.target import Target
 from featshard.errors import FeatshardError, ShardError
 from featshard.features.feature import Feature
 from featshard.format import centroids, commit, metadata
@@ -19,8 +21,7 @@ from featshard.format.manifest import MANIFEST_FILE
 from featshard.format.moments import Accumulator
 from featshard.format.tar import FORMAT_VERSION, Entry, Tar, locate
 from featshard.format.validation import VALIDATION_FILE, Validation, read_validation
-from featshard.pipeline import check_tar, fits
-from featshard.pipeline.target import Target
+from featshard.kmeans import fits
 from featshard.util.files import atomic, digest, file_digest, write_json
 
 Identities = Mapping[str, Mapping[int, str]]  # feature -> shard -> the identity of its tar

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from featshard.cache import contents
+from featshard.cache.catalog import Catalog, Donor, catalog_path, donors_in, shelves_of
+from featshard.cache.history import History
 from featshard.config import Config
 from featshard.config.selection import Selection
 from featshard.errors import FeatshardError
 from featshard.features.feature import Feature
 from featshard.format.manifest import open_manifest
 from featshard.format.tar import root_digest
-from featshard.pipeline import contents
-from featshard.pipeline.catalog import Catalog, Donor, catalog_path, donors_in, shelves_of
-from featshard.pipeline.fits import Fits, PendingFit
-from featshard.pipeline.history import History
-from featshard.pipeline.pins import pinned_features
-from featshard.pipeline.scan import Scan
-from featshard.pipeline.source_plan import LARGE_SOURCE, SourcePlan, SourcePlanner
-from featshard.pipeline.tasks import Stale, settle_doubts
+from featshard.kmeans.fits import Fits, PendingFit
+from featshard.manifest.scan import Scan
+from featshard.planning.pins import pinned_features
+from featshard.planning.source_plan import LARGE_SOURCE, SourcePlan, SourcePlanner
+from featshard.planning.tasks import Stale, settle_doubts
 
 
 @dataclass

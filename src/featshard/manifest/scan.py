@@ -35,8 +35,8 @@ from featshard.items import (
     stamp_of,
     stamps_bytes,
 )
-from featshard.pipeline import sampling
-from featshard.pipeline.assign import Assigner, known_ids
+from featshard.manifest import sampling
+from featshard.manifest.assign import Assigner, known_ids
 from featshard.sources import Located, SourceSettings, open_source
 from featshard.sources.accounting import Tally
 from featshard.sources.archives.catalogs import Catalogs

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from featshard.cache.decoding import Decoding
+from featshard.cache.reuse import Finder, Found, Holdings
 from featshard.errors import FeatshardError
+from featshard.extraction.extract import Extraction
+from featshard.extraction.sink import Packed
+from featshard.extraction.work import ShardWork, sounds_alike
 from featshard.features.feature import Feature
 from featshard.format.tar import Tar, stamps_digest
-from featshard.pipeline.decoding import Decoding
-from featshard.pipeline.extract import Extraction
-from featshard.pipeline.reuse import Finder, Found, Holdings
-from featshard.pipeline.sink import Packed
-from featshard.pipeline.work import ShardWork, sounds_alike
 
 _SAMPLE = 2  # items of each tar that has no checksums of its audio
 _AT_ONCE = 64

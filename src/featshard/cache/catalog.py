@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from featshard.cache.contents import contents_of
 from featshard.errors import ShardError
 from featshard.format import staging
 from featshard.format.tar import Tar
-from featshard.pipeline.contents import contents_of
 
 
 class Donor(msgspec.Struct, array_like=True, frozen=True):

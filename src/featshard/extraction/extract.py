@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from featshard import audio
+from featshard.cache.timing import Laps, Stopwatch
+from featshard.extraction.passes import Passes
+from featshard.extraction.sink import Validated
+from featshard.extraction.work import ShardWork, Work
 from featshard.features.engine import Engine
 from featshard.features.pieces import Result
 from featshard.items import Item
-from featshard.pipeline.passes import Passes
-from featshard.pipeline.sink import Validated
-from featshard.pipeline.timing import Laps, Stopwatch
-from featshard.pipeline.work import ShardWork, Work
 from featshard.util import streams
 
 _CHUNK_SECONDS, _CHUNK_ITEMS = 60.0, 32  # a thread's share at a time

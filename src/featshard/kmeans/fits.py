@@ -20,7 +20,7 @@ from featshard.features.feature import Feature
 from featshard.format import centroids
 from featshard.format.centroids import Centroids, Provenance
 from featshard.format.staging import STATE_FOLDER
-from featshard.pipeline.scan import Scan
+from featshard.manifest.scan import Scan
 from featshard.util.files import atomic, digest
 
 

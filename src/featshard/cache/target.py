@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from featshard.cache.reuse import Policy
 from featshard.features.feature import Feature
 from featshard.format.manifest import Manifest
 from featshard.format.tar import Tar, locate, open_sound
-from featshard.pipeline.reuse import Policy
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from featshard.cache.catalog import Catalog
+from featshard.cache.decoding import Decoding
+from featshard.cache.reuse import Finder, Policy
+from featshard.cache.target import own_tars
 from featshard.errors import FeatshardError, ShardError
 from featshard.features.feature import Feature
 from featshard.format.manifest import Manifest, Shard
 from featshard.items import Item, audio_files, recordings_of
-from featshard.pipeline.catalog import Catalog
-from featshard.pipeline.decoding import Decoding
-from featshard.pipeline.reuse import Finder, Policy
-from featshard.pipeline.target import own_tars
 
 Action = Literal["extract", "repack", "compare"]
 _FEW = 16  # items in doubt that the plan decodes itself, to spare a round of jobs

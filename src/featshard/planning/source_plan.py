@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from featshard.cache.catalog import Shelf
+from featshard.cache.history import History
+from featshard.cache.reuse import Policy
 from featshard.config import Config
 from featshard.config.selection import Selection
 from featshard.errors import FeatshardError, ShardError
@@ -14,12 +17,9 @@ from featshard.features.feature import Feature
 from featshard.format import staging
 from featshard.format.manifest import Manifest, Shard, open_manifest, spooled_manifest
 from featshard.format.tar import Tar, open_sound, root_digest, shard_files
-from featshard.pipeline import index, validate
-from featshard.pipeline.catalog import Shelf
-from featshard.pipeline.history import History
-from featshard.pipeline.reuse import Policy
-from featshard.pipeline.scan import Scan, scan
-from featshard.pipeline.tasks import Stale, Task, reason_for, recipes_of
+from featshard.manifest.scan import Scan, scan
+from featshard.planning.tasks import Stale, Task, reason_for, recipes_of
+from featshard.publishing import index, validate
 
 LARGE_SOURCE = 200_000  # items. Beyond them, the plan looks for arrays only where many are likely to exist.
 

@@ -16,22 +16,22 @@ import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from featshard.cache.catalog import Catalog, catalog_path
+from featshard.cache.reuse import Finder
+from featshard.cache.target import Target
+from featshard.cache.timing import Stopwatch
 from featshard.errors import FeatshardError, ItemError, plural
+from featshard.extraction.extract import Extraction
+from featshard.extraction.passes import Passes
+from featshard.extraction.sink import BadItems, Packed, Sink
+from featshard.extraction.work import ShardWork, Work
 from featshard.extractors.kmeans import FitSettings, as_frames
 from featshard.features.feature import Feature
 from featshard.format import centroids
 from featshard.format.manifest import Manifest
 from featshard.format.tar import Skip
 from featshard.items import Item, id_hash
-from featshard.pipeline.catalog import Catalog, catalog_path
-from featshard.pipeline.clustering import cluster
-from featshard.pipeline.extract import Extraction
-from featshard.pipeline.passes import Passes
-from featshard.pipeline.reuse import Finder
-from featshard.pipeline.sink import BadItems, Packed, Sink
-from featshard.pipeline.target import Target
-from featshard.pipeline.timing import Stopwatch
-from featshard.pipeline.work import ShardWork, Work
+from featshard.kmeans.clustering import cluster
 from featshard.util import units
 
 _HELD_ITEMS = 50_000  # the manifest is read once for each such part of the sample

@@ -1,0 +1,1 @@
+"""Which arrays exist already, and what else an output remembers between runs."""

@@ -1,0 +1,1 @@
+"""Reads a source once: checks its items, and gives each a shard."""

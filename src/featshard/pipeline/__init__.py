@@ -1,1 +1,0 @@
-"""One module for each stage, from a source to a published store."""

@@ -1,0 +1,1 @@
+"""Compares a config with its stores, and turns what is stale into jobs."""
