@@ -6,7 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 SMALL_STORE = Path(__file__).parent / "fixtures/loader-v1/train"  # 40 items of unlike lengths
+
+
+def assert_same(found, expected):
+    """Compare items or batches."""
+    for one, other in zip(found, expected, strict=True):
+        assert list(one) == list(other)
+        for name in one:
+            np.testing.assert_array_equal(one[name], other[name], strict=True)
 
 
 def torchrun(script, folder, *arguments):

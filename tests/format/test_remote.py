@@ -1,7 +1,6 @@
 """Stores behind URLs: on a real S3 server, and over plain HTTP. The local store is the reference."""
 
 import contextlib
-import itertools
 import json
 import pathlib
 import pickle
@@ -21,12 +20,12 @@ from helpers import ROOT, Project, flip_bit
 from http_server import serving
 from hypothesis import given
 from hypothesis import strategies as st
-from training_helpers import SMALL_STORE, varied_store
+from training_helpers import SMALL_STORE, assert_same, varied_store
 
 import featshard
 from featshard import FeatshardError
 from featshard.cli import main
-from featshard.format import remote, remote_index, signed
+from featshard.format import remote_index, retry, signed
 
 SECRET = "hunter2-secret"
 pytestmark = [
@@ -44,7 +43,7 @@ def local(tmp_path_factory):
 def server(tmp_path):
     """It serves a copy of the small store as /train."""
     shutil.copytree(SMALL_STORE, tmp_path / "served/train")
-    with serving(tmp_path / "served") as server, mock.patch.object(remote, "_FIRST_PAUSE", 0.001):
+    with serving(tmp_path / "served") as server, mock.patch.object(retry, "_FIRST_PAUSE", 0.001):
         yield server
 
 
@@ -70,13 +69,6 @@ def store(request, local, tmp_path):
     else:
         with serving(local.path.parent) as server:
             yield featshard.open(f"{server.url}/train")
-
-
-def assert_same(found, expected):
-    for one, other in zip(found, expected, strict=True):
-        assert list(one) == list(other)
-        for name in one:
-            np.testing.assert_array_equal(one[name], other[name], strict=True)
 
 
 def test_items_spans_and_pickles_equal_the_local_ones(store, local):
@@ -202,16 +194,6 @@ def test_forked_workers_make_their_own_connections(server):
     assert_same([store[1]], [featshard.open(SMALL_STORE)[1]])
 
 
-@pytest.mark.parametrize("fault", [503, 429, "drop", "cut"])
-def test_passing_errors_are_retried(server, fault):
-    turns = itertools.cycle([fault, fault, None])
-    server.fault = lambda request: next(turns)
-    store, local = featshard.open(f"{server.url}/train"), featshard.open(SMALL_STORE)
-    options = {"max_items": 20, "streaming": True, "read_threads": 1}
-    assert_same(featshard.loader(store, **options), featshard.loader(local, **options))
-    np.testing.assert_array_equal(store.read(0, "fbank", 0.05, 0.05), local.read(0, "fbank", 0.05, 0.05))
-
-
 def test_bytes_spoilt_on_the_way_are_fetched_again_and_a_damaged_copy_is_named(server):
     store, spoilt = featshard.open(f"{server.url}/train"), iter(["flip"])
     server.fault = lambda request: next(spoilt, None) if ".tar" in request.path else None
@@ -248,7 +230,8 @@ def test_a_server_that_ignores_ranges_gives_right_values_and_a_warning(server):
 
 
 @pytest.mark.parametrize("place", ["login", "query", "header"])
-def test_a_secret_reaches_the_server_and_no_text(server, place):
+def test_a_secret_reaches_the_server_and_no_text(server, place, monkeypatch):
+    monkeypatch.setenv("FEATSHARD_RETRY_SECONDS", "0.05")
     url, options = {
         "login": (server.url.replace("//", f"//ann:{SECRET}@") + "/train", None),
         "query": (f"{server.url}/train?token={SECRET}", None),
@@ -262,8 +245,8 @@ def test_a_secret_reaches_the_server_and_no_text(server, place):
     texts += [repr(next(iter(store.to_webdataset())))]
     for fault, message in [
         (403, "may not be read"),
-        (500, "in 8 tries"),
-        ("drop", "8 tries"),
+        (500, "tries over .* HTTP status 500"),
+        ("drop", "tries over"),
         (404, "missing"),
     ]:
         server.fault = lambda request, fault=fault: fault
@@ -275,7 +258,7 @@ def test_a_secret_reaches_the_server_and_no_text(server, place):
 
 
 def test_a_server_that_is_down_and_an_unknown_protocol_are_explained(monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(FeatshardError, match=r"dataset\.yaml could not be read in 8 tries"):

@@ -1,39 +1,44 @@
 """A store's folder behind an fsspec URL: ranged reads, retried, over connections of this process."""
 
 import os
-import random
-import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from featshard.errors import FeatshardError
+from featshard.format import retry
 from featshard.format.address import Address
 from featshard.format.fetch import Buffer
 from featshard.format.signed import SignedReads
+from featshard.util import units
 from featshard.util.extras import optional
 
-_TRIES = 8
-_FIRST_PAUSE = 0.1  # seconds; it doubles with each try
-_RETRY_SECONDS = 30  # clients retry by themselves too, and the two must not multiply
-_PASSING_STATUSES = (408, 425, 429)  # and those from 500 up
+_STALL_SECONDS = 20  # with no byte from an HTTP server; the clients of S3 and the hub have such a limit too
+_DEADLINE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 50_000  # for a whole read, with any client
 _PAST_THE_END = 416
 _CHECK_SETTINGS = "Check the URL, `storage_options` and the credentials."
 T = TypeVar("T")
 
 
+class _Connection(NamedTuple):
+    client: Any  # an fsspec file system
+    root: str  # the client's path of the folder
+    signed: SignedReads | None
+
+
 class RemoteFolder:
     is_remote = True
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, has_answered: bool = False) -> None:
         self._address, self.path = address, address.shown
+        self._has_answered = has_answered
         # A forked worker keeps its parent's client: collecting it would close the parent's sockets.
-        self._clients: dict[int, tuple[Any, str, SignedReads | None]] = {}
+        self._connections: dict[int, _Connection] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFolder, (self._address,)
+        return RemoteFolder, (self._address, self._has_answered)
 
     def __repr__(self) -> str:
         return f"<RemoteFolder {self.path}>"
@@ -42,93 +47,131 @@ class RemoteFolder:
         return RemoteFile(self, name)
 
     def read(self, name: str) -> bytes:
-        return self.request(name, lambda client, path: bytes(client.cat_file(path)))
+        return self.request(name, _whole_file)
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
-        _, root, signed = self._client()
+        """Return these bytes; fewer only where the file ends."""
+        _, root, signed = self._connection()
         if signed and (data := signed.read(self._address.join(root, name), offset, size)):
             return data
-        return self.request(
-            name, lambda client, path: bytes(client.cat_file(path, start=offset, end=offset + size))
-        )
+        return self.request(name, lambda client, path: self._range(client, path, offset, size))
 
-    def request(self, name: str, ask: Callable[[Any, str], T]) -> T:
-        """Return `ask(client, path of the file)`. Errors that may pass are retried."""
-        client, root, _ = self._client()
-        deadline, tries = time.monotonic() + _RETRY_SECONDS, 0
-        while True:
-            try:
-                return ask(client, self._address.join(root, name))
-            except Exception as error:  # each client has its own kinds
-                tries += 1
-                if not _may_pass(error) or tries == _TRIES or time.monotonic() > deadline:
-                    failure = self._explained(error, name, tries)
-                    break
-            time.sleep(_FIRST_PAUSE * 2 ** (tries - 1) * random.SystemRandom().uniform(0.5, 1))
-        raise failure  # here it has no context, whose text could hold a secret
+    def _range(self, client: Any, path: str, offset: int, size: int) -> bytes:
+        # Synchronous clients, such as the hub's, open a file for this, and would read megabytes ahead.
+        options = {} if client.async_impl else {"cache_type": "none"}
+        try:
+            data = bytes(
+                _timed(size, lambda: client.cat_file(path, start=offset, end=offset + size, **options))
+            )
+        except Exception as error:
+            if retry.status_of(error) != _PAST_THE_END:
+                raise
+            data = b""
+        if len(data) == size:
+            return data
+        client.invalidate_cache(path)
+        total = _size(client, path)  # only it tells a file that ends here from a reply that was cut short
+        if len(data) == total:
+            if offset or total > size:
+                warnings.warn(
+                    f"the server of {self.path} ignores ranges, so each read fetches a whole file. "
+                    "Use a server that answers Range requests.",
+                    stacklevel=1,
+                )
+            return data[offset : offset + size]
+        if total is not None and len(data) == min(size, max(0, total - offset)):
+            return data
+        raise ConnectionError("the server sent another number of bytes than was asked for")
 
-    def _client(self) -> tuple[Any, str, SignedReads | None]:
-        if (found := self._clients.get(os.getpid())) is not None:
+    def request(self, name: str, ask: Callable[[Any, str], T], action: str = "read") -> T:
+        """Return `ask(client, path of the file)`. Transient errors are retried."""
+        client, root, _ = self._connection()
+        path = self._address.join(root, name)
+        try:
+            result = retry.with_retries(
+                lambda: ask(client, path),
+                lambda error: f"{self.path} cannot be {action} just now: {self._words(error)}",
+                is_new_server=not self._has_answered,
+            )
+        except retry.GaveUp as failure:
+            explained = self._explained(failure, f"{self.path}/{name}".rstrip("/"), action)
+        else:
+            self._has_answered = True
+            return result
+        raise explained  # here it has no context, whose text could hold a secret
+
+    def _connection(self) -> _Connection:
+        if (found := self._connections.get(os.getpid())) is not None:
             return found
         fsspec = optional("fsspec", "remote", "a store behind a URL")
-        options: Mapping[str, Any] = {"skip_instance_cache": True, **self._address.options}
         try:
-            client, root = fsspec.url_to_fs(self._address.url, **options)
-            return self._clients.setdefault(os.getpid(), (client, root, SignedReads.of(client)))
+            client, root = fsspec.url_to_fs(
+                self._address.url, **{"skip_instance_cache": True, **self._address.options}
+            )
+            _limit_stalls(client)
+            return self._connections.setdefault(
+                os.getpid(), _Connection(client, root, SignedReads.of(client))
+            )
         except Exception as error:
             is_missing = isinstance(error, ImportError)
             way_out = "The `remote` extra covers S3 and HTTP." if is_missing else _CHECK_SETTINGS
             cause = self._address.scrub(str(error)).rstrip(".")
         raise FeatshardError(f"{self.path} cannot be opened: {cause}. {way_out}")
 
-    def _explained(self, error: Exception, name: str, tries: int) -> Exception:
-        where, status = f"{self.path}/{name}", _status(error)
-        if _is_missing(error):
+    def _words(self, error: Exception) -> str:
+        cause, status = retry.cause_of(error), retry.status_of(error)
+        if isinstance(cause, TimeoutError):
+            return "the server stopped answering"
+        if status and (retry.is_transient(error) or hasattr(cause, "status")):  # aiohttp's text is the URL
+            return f"HTTP status {status}"
+        return self._address.scrub(str(cause) or type(cause).__name__).rstrip(".")
+
+    def _explained(self, failure: retry.GaveUp, where: str, action: str) -> Exception:
+        error, cause = failure.error, self._words(failure.error)
+        if retry.is_missing(error):
             return FileNotFoundError(2, "No such file", where)
-        if status == _PAST_THE_END:
-            return EOFError(where)
-        error = _cause(error)
-        words = f"HTTP status {status}" if hasattr(error, "status") else str(error) or type(error).__name__
-        cause = self._address.scrub(words).rstrip(".")
-        if tries > 1:
+        if isinstance(error, FeatshardError):
+            return error
+        if retry.is_transient(error):
             return FeatshardError(
-                f"{where} could not be read in {tries} tries: {cause}. Check the server and the network."
+                f"{where} could not be {action} in {failure.tries} tries over {units.span(failure.seconds)}: "
+                f"{cause}. Check the URL, the server and the network. "
+                f"{retry.LIMIT_VARIABLE} sets how long to try."
             )
-        if isinstance(error, PermissionError) or status in (401, 403):
+        if isinstance(error, PermissionError) or retry.status_of(error) in (401, 403):
             return FeatshardError(
-                f"{where} may not be read: {cause}. Check the credentials, in `storage_options` or in "
-                "the environment, and that the store is there."
+                f"{where} may not be {action}: {cause}. Check the credentials, in `storage_options` or in "
+                "the environment, and the URL."
             )
-        return FeatshardError(f"{where} could not be read: {cause}. {_CHECK_SETTINGS}")
+        return FeatshardError(f"{where} could not be {action}: {cause}. {_CHECK_SETTINGS}")
 
 
-def _cause(error: Exception) -> Exception:
-    """Over HTTP, fsspec reports any failure to get a file's size as a missing file."""
-    inner = error.__cause__
-    is_disguised = type(error) is FileNotFoundError and type(inner).__module__.startswith("aiohttp")
-    return inner if is_disguised and isinstance(inner, Exception) else error
+def _limit_stalls(client: Any) -> None:
+    """By default aiohttp waits five minutes for a silent server, and gives a long download no more."""
+    if type(client).__name__ == "HTTPFileSystem" and "timeout" not in client.client_kwargs:
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_STALL_SECONDS, sock_read=_STALL_SECONDS)
+        client.client_kwargs = {**client.client_kwargs, "timeout": timeout}
 
 
-def _status(error: Exception) -> int | None:
-    """Return the HTTP status that aiohttp or botocore noted, in this error or in the one behind it."""
-    for each in (error, error.__cause__):
-        if isinstance(status := getattr(each, "status", None), int):
-            return status
-        if isinstance(response := getattr(each, "response", None), dict):
-            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return None
+def _timed(size: int, read: Callable[[], T]) -> T:
+    return retry.with_deadline(read, _DEADLINE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND)
 
 
-def _is_missing(error: Exception) -> bool:
-    return isinstance(_cause(error), FileNotFoundError | NotADirectoryError) or _status(error) == 404
+def _size(client: Any, path: str) -> int | None:
+    if (size := _timed(0, lambda: client.size(path))) == 0:  # no file of a store is empty
+        raise ConnectionError("the server says that the file is empty")
+    return size
 
 
-def _may_pass(error: Exception) -> bool:
-    if status := _status(error):
-        return status >= 500 or status in _PASSING_STATUSES
-    lasting = PermissionError | ValueError | TypeError | LookupError | ImportError | NotImplementedError
-    is_about_keys = "Credentials" in type(error).__name__
-    return not (_is_missing(error) or is_about_keys or isinstance(_cause(error), lasting))
+def _whole_file(client: Any, path: str) -> bytes:
+    size = _size(client, path)
+    data = bytes(_timed(size or 0, lambda: client.cat_file(path)))
+    if size not in (None, len(data)):
+        client.invalidate_cache(path)
+        raise ConnectionError("the server sent another number of bytes than the file has")
+    return data
 
 
 class RemoteFile:
@@ -144,26 +187,13 @@ class RemoteFile:
     @property
     def size(self) -> int:
         if self._size is None:
-            self._size = self._folder.request(self._name, lambda client, path: client.size(path))
+            self._size = self._folder.request(self._name, _size)
         if self._size is None:
             raise FeatshardError(f"the server does not tell the size of {self.path}. Serve it uncompressed.")
         return self._size
 
     def read(self, offset: int, size: int) -> bytes:
-        if not size:
-            return b""
-        try:
-            data = self._folder.read_range(self._name, offset, size)
-        except EOFError:
-            return b""
-        if len(data) > size:
-            warnings.warn(
-                f"the server of {self._folder.path} ignores ranges, so each read fetches a whole file. "
-                "Use a server that answers Range requests.",
-                stacklevel=1,
-            )
-            return data[offset : offset + size]
-        return data
+        return self._folder.read_range(self._name, offset, size) if size else b""
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         data = self.read(offset, len(buffer))
