@@ -14,6 +14,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.device_mesh import init_device_mesh
 from training_helpers import SMALL_STORE
 
 import featshard
@@ -166,6 +167,83 @@ def with_accelerate(folder):
     return runs
 
 
+class Scorer(lightning.LightningModule):
+    """Its loss is the mean of the items' durations, and it predicts each item's number."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, seconds, labels):
+        return {"loss": seconds.mean() + 0 * self.weight.sum(), "logits": labels[:, None].float()}
+
+    def validation_step(self, batch):
+        self.log("loss", self(**batch)["loss"], batch_size=len(batch["labels"]), sync_dist=True)
+
+
+def numbered(batch):
+    return {"seconds": batch["duration"], "labels": torch.tensor([int(name[1:]) for name in batch["id"]])}
+
+
+class SpeechTrainer(featshard.TrainerMixin, transformers.Trainer):
+    pass
+
+
+def evaluations(folder):
+    """Return each trainer's mean loss, and the items that it predicted."""
+
+    def evaluated(**options):
+        seen = []
+
+        def note(outputs, compute_result=True):
+            seen.extend(zip(outputs.predictions[:, 0].tolist(), outputs.label_ids.tolist(), strict=True))
+            return {"items": len(seen)} if compute_result else {}
+
+        quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": [], "save_strategy": "no"}
+        arguments = transformers.TrainingArguments(
+            folder, num_train_epochs=1, eval_strategy="epoch", **quiet, **options
+        )
+        trainer = SpeechTrainer(
+            Scorer(),
+            arguments,
+            train_dataset=make_loader(transform=numbered),
+            eval_dataset={"dev": batches},
+            compute_metrics=note,
+        )
+        trainer.train()
+        (logged,) = (entry for entry in trainer.state.log_history if "eval_dev_loss" in entry)
+        assert logged["eval_dev_items"] == len(seen)
+        return {"loss": logged["eval_dev_loss"], "predicted": list(seen)}
+
+    batches = make_loader(shuffle=False, bucket=True, transform=numbered)
+    runs = {"trainer": evaluated(), "by batch": evaluated(batch_eval_metrics=True)}
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    validator = lightning.Trainer(accelerator="cpu", devices=ranks, logger=False, enable_progress_bar=False)
+    runs["lightning"] = validator.validate(Scorer(), batches, verbose=False)[0]
+    accelerator, seconds = Accelerator(cpu=True), []
+    for batch in accelerator.prepare(make_loader(transform=numbered)):
+        seconds += accelerator.gather_for_metrics(batch["seconds"].tolist(), use_gather_object=True)
+    runs["accelerate"] = {"loss": sum(seconds) / len(seconds)}
+    if ranks > 1:
+        mesh = init_device_mesh("cpu", (ranks,), mesh_dim_names=["tp"])
+        batches = make_loader(shuffle=False, bucket=True, transform=numbered)
+        runs["tensor parallel"] = evaluated()
+        del mesh
+    return runs
+
+
+def with_meshes(folder):
+    """Return the items that this process gets under each layout. Its loader is older than the mesh."""
+    runs = {}
+    for names in ["dp tp", "tensor_parallel data_parallel", "pp cp"] * torch.distributed.is_initialized():
+        gc.collect()
+        batches, own = make_loader(), make_loader(rank=int(os.environ["RANK"]), world_size=2)
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=names.split())
+        runs[names] = [[batch["ids"] for batch in each] for each in (batches, own)]
+        del mesh
+    return runs
+
+
 def with_own_loop(folder):
     """Under torchrun it would hang if the ranks took unlike numbers of steps."""
     epochs = []
@@ -184,6 +262,8 @@ def run_all(folder):
         "accelerate": with_accelerate,
         "trainer": with_trainer,
         "own loop": with_own_loop,
+        "evaluations": evaluations,
+        "meshes": with_meshes,
     }
     gc.freeze()  # the trainers collect garbage often, and would walk all that was imported
     try:

@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from featshard.store import Store
     from featshard.training.interface import Loader
     from featshard.training.loader import loader
+    from featshard.training.transformers_mixin import TrainerMixin
 
-__all__ = ["SNAKEFILE", "FeatshardError", "Loader", "Store", "loader", "open", "run"]
+__all__ = ["SNAKEFILE", "FeatshardError", "Loader", "Store", "TrainerMixin", "loader", "open", "run"]
 # Jobs use none of these.
-_ON_FIRST_USE = {"Store": "store", "Loader": "training.interface", "loader": "training.loader"}
+_ON_FIRST_USE = {
+    "Store": "store",
+    "Loader": "training.interface",
+    "loader": "training.loader",
+    "TrainerMixin": "training.transformers_mixin",
+}
 
 
 def open(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "Store":

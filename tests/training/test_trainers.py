@@ -67,3 +67,24 @@ def test_lightning_predicts_each_item_once(ranks):
     for way in range(2):
         found = [item for rank in ranks for batch in rank["lightning"]["predicted"][way] for item in batch]
         assert sorted(found) == ALL_IDS
+
+
+def test_an_evaluation_counts_each_item_once(ranks):
+    seconds = [item["duration"] for item in featshard.open(SMALL_STORE)]
+    for rank in ranks:
+        runs = rank["evaluations"]
+        assert len(runs) == 3 + len(ranks)
+        for name, run in runs.items():
+            assert run["loss"] == pytest.approx(sum(seconds) / len(seconds), rel=1e-6), name
+            if name not in ("lightning", "accelerate"):
+                assert sorted(map(tuple, run["predicted"])) == [(n, n) for n in range(len(seconds))], name
+
+
+def test_processes_that_hold_parts_of_one_model_get_the_same_batches(ranks):
+    if len(ranks) == 1:
+        pytest.skip("a mesh needs several processes")
+    whole = [batch["id"] for batch in featshard.loader(SMALL_STORE, max_duration=2, buffer_batches=2)]
+    for rank in ranks:
+        (by_data, by_hand), *by_model = rank["meshes"].values()
+        assert by_data == by_hand != whole
+        assert by_model == [[whole, by_hand]] * 2

@@ -42,7 +42,7 @@ class Schedule:
         rank: int | None,
         world_size: int | None,
     ) -> None:
-        self._stores, self._positions, self._options = stores, catalog.positions, options
+        self.stores, self._positions, self.options = stores, catalog.positions, options
         self._items = order.Items(catalog.lengths, catalog.caps, catalog.counts)
         self._ranks = Ranks(rank, world_size)
         self.place = Place(0)
@@ -54,6 +54,10 @@ class Schedule:
     @property
     def items(self) -> int:
         return len(self._positions)
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.get()[0]
 
     def steps_per_epoch(self) -> int:
         ranks = self._ranks.get()[1]
@@ -96,7 +100,7 @@ class Schedule:
 
     def begin(self) -> Place:
         """Return the place of a new `for`. Older ones go on, but no longer count."""
-        self._ranks.warn_if_unshared()
+        self._ranks.settle()
         self.place = self._unused_place()
         return self.place
 
@@ -106,7 +110,7 @@ class Schedule:
     def seed(self, place: Place) -> list[int]:
         """Return what, with a step's number, seeds its crops and its transform."""
         stage = [len(place.earlier)] if place.earlier else []
-        return [self._options.seed, place.epoch, self._ranks.get()[0], *stage]
+        return [self.options.seed, place.epoch, self.rank, *stage]
 
     def plan(self, place: Place) -> Plan:
         """Return this rank's batches, as positions. `place.step` counts within them."""
@@ -143,7 +147,7 @@ class Schedule:
         return plan, digest([checksum(part.data) for part in (plan.order, plan.starts, plan.sizes)])
 
     def _shared_anew(self, rest: Plan, ranks: int) -> Plan:
-        if self._options.drop_last:
+        if self.options.drop_last:
             return order.with_count(rest, len(rest) - len(rest) % ranks)
         if len(rest) > len(rest.order) // ranks * ranks:
             raise FeatshardError(
@@ -160,7 +164,7 @@ class Schedule:
         return self._counts[ranks]
 
     def _for_ranks(self, ranks: int) -> Options:
-        return dataclasses.replace(self._options, world_size=ranks)
+        return dataclasses.replace(self.options, world_size=ranks)
 
     def state_dict(self) -> dict[str, Any]:
         place = self.place
@@ -168,7 +172,7 @@ class Schedule:
         return {
             "epoch": place.epoch,
             "step": place.step,
-            "stores": [store.info["digest"] for store in self._stores],
+            "stores": [store.info["digest"] for store in self.stores],
             "settings": self._settings(place.ranks or 1),
             "plan": plan_digest,
             "earlier_ranks": list(map(list, place.earlier)),
@@ -190,8 +194,8 @@ class Schedule:
     def _saved_place(self, state: Mapping[str, Any]) -> Place:
         if not isinstance(state, Mapping) or not set(state) >= _STATE_KEYS:
             raise FeatshardError("this is not a loader's state. Pass what `state_dict()` returned.")
-        if list(state["stores"]) != [store.info["digest"] for store in self._stores]:
-            paths = ", ".join(str(store.path) for store in self._stores)
+        if list(state["stores"]) != [store.info["digest"] for store in self.stores]:
+            paths = ", ".join(str(store.path) for store in self.stores)
             raise FeatshardError(
                 f"the state is from another store than {paths}, or from before an update. {_WAY_OUT}"
             )
