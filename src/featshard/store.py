@@ -10,6 +10,7 @@ import numpy as np
 
 from featshard.format import centroids
 from featshard.format.reader import Place, Reader, reopen
+from featshard.format.statistics import mean_and_variance
 from featshard.util.extras import optional
 
 if TYPE_CHECKING:
@@ -103,17 +104,12 @@ class Store:
 
         return SourceItems(self._reader)
 
-    def statistics(self, feature: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and variance over all frames, each shaped like one frame. No array is read."""
-        shape, found = (
-            self._reader.layout(feature).fixed_shape,
-            self._reader.index.header.moments.get(feature),
-        )
-        if found is None or len(found.sums) != math.prod(shape):
-            raise ValueError(f"{feature!r} has no statistics: tokens, waveforms and NaN give none")
-        mean, squares = (np.reshape(values, shape) / found.count for values in (found.sums, found.squares))
-        variance = np.maximum(squares - mean**2, 0)
-        return np.asarray(mean, np.float32), np.asarray(variance, np.float32)
+    def statistics(self, feature: str, ignore: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and variance over all frames, each shaped like one frame. No array is read.
+
+        `ignore` leaves out NaN and one value, such as the 0 of unvoiced frames. It reads all the arrays.
+        """
+        return mean_and_variance([self._reader], feature, ignore, [1])
 
     def extractor(self, feature: str, device: str = "cpu", **paths: str) -> Callable[..., np.ndarray]:
         """Return a function that computes `feature` for a new `(waveform, sample_rate)`, or a text.

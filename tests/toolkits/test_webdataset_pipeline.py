@@ -39,7 +39,7 @@ def test_samples_join_every_encoding_decoded():
 
 @pytest.mark.parametrize("shardshuffle", [False, True])
 def test_nodes_and_workers_get_even_shares_though_shards_are_few(monkeypatch, shardshuffle):
-    monkeypatch.setattr("featshard.toolkits.webdataset._PIECE_BYTES", 1500)
+    monkeypatch.setattr("featshard.toolkits.webdataset._CHUNK_BYTES", 1500)
     monkeypatch.setenv("WORLD_SIZE", "3")
     shares = []
     for rank in range(3):

@@ -1,21 +1,35 @@
 """Reads the arrays of many items straight into their places, and neighbours with one call."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from featshard.format.encodings import unpack
 from featshard.format.fetch import Buffer
 from featshard.format.index import Rows
 from featshard.format.layout import Layout
 from featshard.format.reader import Reader
 
+_ROWS_AT_ONCE = 4096
 _MOST_ITEMS = 256  # one call fills at most 1,024 buffers
 _LOCAL_BYTES = 2 << 20  # of one call; they are then checksummed while still in the processor's cache
 _REMOTE_BYTES = 16 << 20
 # A gap is read and dropped where that costs less than another call, or another request.
 _LOCAL_GAP, _REMOTE_GAP = 16 << 10, 256 << 10
 _SMALL_ARRAY = 2 << 20  # behind a URL, it comes whole as soon as a span and the look at its tar would
+
+
+def chunks(reader: Reader, layouts: Sequence[Layout], positions: range, size: int) -> Iterator[Rows]:
+    """Split positions into neighbours whose metadata and members take about `size` bytes."""
+    for start in range(0, len(positions), _ROWS_AT_ONCE):
+        rows, first, total = reader.index.rows(positions[start : start + _ROWS_AT_ONCE]), 0, 0
+        for end, row in enumerate(rows, 1):
+            total += row.metadata[1] + sum(row.array(layout.column)[1] for layout in layouts)
+            if total >= size or end == len(rows):
+                yield rows[first:end]
+                first, total = end, 0
 
 
 def read_arrays(reader: Reader, layout: Layout, rows: Rows, outs: Sequence[np.ndarray]) -> None:
@@ -28,6 +42,11 @@ def whole_arrays(reader: Reader, layout: Layout, rows: Rows) -> list[np.ndarray]
     arrays = [np.empty(layout.shape(frames), layout.dtype) for frames in rows.frames(layout.column)]
     read_arrays(reader, layout, rows, arrays)
     return arrays
+
+
+def whole_values(reader: Reader, layout: Layout, rows: Rows) -> list[Any]:
+    """Return what users see of a feature: arrays, strs or lists of marks."""
+    return [unpack(array, layout.kind) for array in whole_arrays(reader, layout, rows)]
 
 
 def read_spans(

@@ -16,9 +16,8 @@ from featshard.format.index import Rows
 from featshard.format.reader import Reader
 from featshard.format.tar import key_of
 
-_PIECE_BYTES = 8 << 20  # read with one call or request for each feature
-_ROWS_AT_ONCE = 4096
-_LOCAL_AHEAD, _REMOTE_AHEAD = 1, 8  # pieces
+_CHUNK_BYTES = 8 << 20  # read with one call or request for each feature
+_LOCAL_AHEAD, _REMOTE_AHEAD = 1, 8  # chunks
 Sample = dict[str, Any]
 
 
@@ -86,7 +85,7 @@ class _Samples:
         pool = ThreadPoolExecutor(depth, "featshard-read")
         ahead: deque[Future[list[Sample]]] = deque()
         try:
-            for rows in self._pieces(spans):
+            for rows in self._chunks(spans):
                 ahead.append(pool.submit(self._read, rows))
                 if len(ahead) > depth:
                     yield from ahead.popleft().result()
@@ -95,16 +94,10 @@ class _Samples:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _pieces(self, spans: Iterable[range]) -> Iterator[Rows]:
-        columns = [self.store.layout(name).column for name in self.features]
+    def _chunks(self, spans: Iterable[range]) -> Iterator[Rows]:
+        layouts = list(map(self.store.layout, self.features))
         for span in spans:
-            for start in range(0, len(span), _ROWS_AT_ONCE):
-                rows, first, size = self.store.index.rows(span[start : start + _ROWS_AT_ONCE]), 0, 0
-                for end, row in enumerate(rows, 1):
-                    size += row.metadata[1] + sum(row.array(column)[1] for column in columns)
-                    if size >= _PIECE_BYTES or end == len(rows):
-                        yield rows[first:end]
-                        first, size = end, 0
+            yield from sweep.chunks(self.store, layouts, span, _CHUNK_BYTES)
 
     def _read(self, rows: Rows) -> list[Sample]:
         url = str(self.store.path)
@@ -113,6 +106,6 @@ class _Samples:
             for values in self.store.metadata_of(rows)
         ]
         for layout in map(self.store.layout, self.features):
-            for sample, array in zip(samples, sweep.whole_arrays(self.store, layout, rows), strict=True):
-                sample[layout.name] = array
+            for sample, value in zip(samples, sweep.whole_values(self.store, layout, rows), strict=True):
+                sample[layout.name] = value
         return samples

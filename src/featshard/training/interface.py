@@ -3,6 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from featshard.format.statistics import mean_and_variance
+from featshard.store import reader_of
 from featshard.training.schedule import Schedule
 
 
@@ -26,6 +30,15 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         raise NotImplementedError
+
+    def statistics(self, feature: str, ignore: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return `Store.statistics` of all stores together. Items count as often as `weights` says."""
+        stores, weights = self._schedule.stores, self._schedule.options.weights
+        if feature not in self._schedule.options.features:  # only those are known to agree between the stores
+            raise ValueError(f"the loader does not read {feature!r}. Add it to the loader's features.")
+        shares = zip(weights or map(len, stores), stores, strict=True)
+        repeats = [share / len(store) for share, store in shares]
+        return mean_and_variance(list(map(reader_of, stores)), feature, ignore, repeats)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed out. It is plain JSON, and the same on every rank."""
