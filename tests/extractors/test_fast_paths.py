@@ -93,6 +93,16 @@ def test_a_long_convolution_equals_torchs_on_each_item_alone(form, taps, lengths
     torch.testing.assert_close(form(x.device, x.dtype).convolve_items(x, conv, packing), torch.cat(alone))
 
 
+@given(st.lists(st.sampled_from([1, 2, 3, 9, 70]), min_size=1, max_size=12))
+def test_attention_in_groups_pads_at_most_twofold_and_equals_each_item_alone(lengths):
+    torch.manual_seed(0)
+    qkv, x = torch.randn(sum(lengths), 24), torch.randn(sum(lengths), 8)
+    packing = Packing(lengths, x.device)
+    assert sum(len(group) * group.counts.max() for _, group in packing.groups) <= 2 * sum(lengths)
+    grouped, alone = (form(x.device, x.dtype).attend(qkv, x, 2, packing, None) for form in (Plain, Cpu))
+    torch.testing.assert_close(grouped, alone)
+
+
 @pytest.mark.filterwarnings("error")
 @given(st.lists(st.floats(width=32), max_size=40))
 def test_the_quick_test_for_finite_values_equals_numpys(values):

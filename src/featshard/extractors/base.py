@@ -68,7 +68,7 @@ class Computed(NamedTuple):
     sums: list[Sums | None] | None = None
 
 
-Wait = Callable[[], list[Computed]]  # the extractor's own, and then one for each that joined it
+Wait = Callable[[], list[Computed]]  # the extractor's own, those that joined it, and then those attached
 
 
 class Extractor:
@@ -92,6 +92,14 @@ class Extractor:
     def join(self, other: Self) -> None:
         """Compute `other`'s arrays too. This comes before `load`, and `other` is never loaded."""
         raise NotImplementedError
+
+    def attach(self, member: "Extractor", reader: "Extractor") -> bool:
+        """Offer to compute `reader`, which is made from `member`'s arrays, while those are on the device.
+
+        `member` is this extractor or one that joined it. This comes before `load`. After True, `reader` is
+        never loaded, and each `Wait` gives its arrays too, after the members' and in the order of the calls.
+        """
+        return False
 
     def load(self, device: str, threads: int) -> None:
         """Get ready to compute on "cpu" or a CUDA device."""

@@ -78,6 +78,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     gpu: Literal["never", "able", "prefers"] = "able"  # `device: auto` means a GPU for "prefers"
     extras: bool = False  # it has no model, and yet needs more than featshard's own dependencies
     itemwise: bool = False  # on CPU, several threads may each compute an item, and batches gain nothing
+    pads: bool = True  # each item of a batch costs as much as the longest; False: lengths add up
     cpu_batch_seconds: float = 30.0  # larger batches leave the cache
     gpu_batch_seconds: float = 240.0
     batches_per_window: int = 4  # items are sorted by length within a window, and written in their own order
@@ -87,5 +88,5 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     gpu_speed: float = 5000.0
 
 
-ITEMWISE = Resources(itemwise=True)
-MODEL = Resources(gpu="prefers", start_seconds=15.0, cpu_speed=20.0)
+ITEMWISE = Resources(itemwise=True, pads=False)
+MODEL = Resources(gpu="prefers", pads=False, start_seconds=15.0, cpu_speed=20.0)

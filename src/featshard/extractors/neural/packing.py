@@ -1,5 +1,7 @@
 """The frames of a batch's items, end to end in one matrix."""
 
+import itertools
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -71,6 +73,28 @@ class Packing:
         """The item and the first frame of each tile of queries."""
         tiles = Packing(-(-self.counts // QUERY_TILE), self.device)
         return tiles.owners, self.send(tiles.places * QUERY_TILE)
+
+    @cached_property
+    def groups(self) -> list[tuple[slice, "Packing"]]:
+        """Runs of items that padding at most doubles, with their rows. A batch's budget counts no padding."""
+        firsts, longest, total = [0], 0, 0
+        for item, count in enumerate(self.counts.tolist()):
+            longest, total = max(longest, count), total + count
+            if longest * (item + 1 - firsts[-1]) > 2 * total:
+                firsts.append(item)
+                longest = total = count
+        return [
+            (
+                slice(self.starts[first], self.starts[end]),
+                Packing(self.counts[first:end], self.device, self.key_counts[first:end]),
+            )
+            for first, end in itertools.pairwise([*firsts, len(self)])
+        ]
+
+    def by_group(self, step: Callable[[slice, "Packing"], Tensor]) -> Tensor:
+        """Run a step that pads on each group's rows, and join the results."""
+        parts = [step(rows, group) for rows, group in self.groups]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     @cached_property
     def _padding(self) -> tuple[Tensor, Tensor]:

@@ -75,6 +75,7 @@ class Text(Pretrained):
         self.output = Output(frame_shape=frame, framed=settings.pooling == "none", frames_per_character=0.24)
         self.resources = structs.replace(
             MODEL,
+            pads=not encoder.owned,
             cpu_batch_seconds=200.0,
             gpu_batch_seconds=gpu_batch_seconds(_TOKENS_PER_SECOND * math.prod(frame), 5000, 10_000),
             batches_per_window=32,

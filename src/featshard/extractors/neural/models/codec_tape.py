@@ -35,8 +35,8 @@ class Tape(NamedTuple):
     def causal(self, function: Callable[[Tensor], Tensor]) -> "Tape":
         """Apply a function of (items, steps, channels) that never looks ahead, and so ignores padding."""
         rows, packing = self.rows()
-        values = torch.zeros_like(self.values)
-        values[rows] = packing.unpad(function(packing.pad(self.values[rows])))
+        values, packed = torch.zeros_like(self.values), self.values[rows]
+        values[rows] = packing.by_group(lambda own, group: group.unpad(function(group.pad(packed[own]))))
         return self._replace(values=values)
 
 

@@ -92,10 +92,13 @@ class Plain:
 
     def attend(self, qkv: Tensor, x: Tensor, heads: int, packing: Packing, bias: PositionBias) -> Tensor:
         """Attention within each item. `qkv` has the three projections of `x` side by side."""
-        gate = gate_of(x, heads, bias)
-        padded = packing.pad(qkv.unflatten(1, (3, heads, -1)))
-        output = attention(padded, packing.key_mask, bias, None if gate is None else packing.pad(gate))
-        return packing.unpad(output).flatten(1)
+        gate, qkv = gate_of(x, heads, bias), qkv.unflatten(1, (3, heads, -1))
+
+        def padded(rows: slice, group: Packing) -> Tensor:
+            gates = None if gate is None else group.pad(gate[rows])
+            return group.unpad(attention(group.pad(qkv[rows]), group.key_mask, bias, gates))
+
+        return packing.by_group(padded).flatten(1)
 
 
 def gate_of(x: Tensor, heads: int, bias: PositionBias) -> Tensor | None:
