@@ -251,3 +251,43 @@ def test_public_audio(shared_data, name):
     path = shared_data / "formats/test/fixtures" / name
     expected = soundfile.read(path, always_2d=True)[0].mean(axis=1)
     assert_allclose(load(path).samples, expected, atol=1e-5)
+
+
+def flac_of(values, bits, block=256):
+    """Encode verbatim frames, as libsndfile and FFmpeg write no such depths."""
+
+    def crc(data, polynomial, width):
+        value = 0
+        for bit in "".join(f"{byte:08b}" for byte in data):
+            value = (value << 1) % 2**width ^ polynomial * (value >> width - 1 ^ int(bit))
+        return value.to_bytes(width // 8)
+
+    info = (RATE << 44 | (bits - 1) << 36 | len(values)).to_bytes(8)
+    data = b"fLaC\x80\0\0\x22" + block.to_bytes(2) * 2 + bytes(6) + info + bytes(16)
+    for number, frame in enumerate(values.reshape(-1, block).tolist()):
+        head = bytes([0xFF, 0xF8, 0x80, 0, number])
+        samples = int("".join(f"{value % 2**bits:0{bits}b}" for value in frame), 2)
+        body = head + crc(head, 0x07, 8) + b"\2" + samples.to_bytes(block * bits // 8)
+        data += body + crc(body, 0x8005, 16)
+    return data
+
+
+@pytest.mark.parametrize("bits", [12, 16, 18, 20, 32])
+def test_flac_of_any_depth_is_exact_and_its_damage_is_found(tmp_path, bits):
+    values = np.random.default_rng(0).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), 4096)
+    wave, data = (values / 2 ** (bits - 1)).astype(np.float32), flac_of(values, bits)
+    (path := tmp_path / "a.flac").write_bytes(data)
+    assert_array_equal(load(path).samples, wave)
+    assert_array_equal(load(path, start=0.1, duration=0.05).samples, wave[1600:2400])
+    assert audio.estimate_duration(Item("x", str(path)), "") == len(wave) / RATE
+    frame = (len(data) - 42) // 16
+    for damaged in (data[:-frame], data[:-9], data[:3000] + bytes([data[3000] ^ 1]) + data[3001:]):
+        path.write_bytes(damaged)
+        with pytest.raises(ItemError, match="truncated"):
+            load(path)
+
+
+def test_other_codecs_that_libsndfile_lacks(tmp_path):
+    assert_array_equal(load(encoded(tmp_path, "a.caf", "-c:a", "alac", "-sample_fmt", "s32p")).samples, X)
+    with pytest.raises(ItemError, match="integers of 64 bits"):
+        load(encoded(tmp_path, "a.wav", "-c:a", "pcm_s64le"))

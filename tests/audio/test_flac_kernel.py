@@ -1,6 +1,7 @@
 """The FLAC kernel gives libsndfile's samples, or leaves the file to it."""
 
 import io
+import os
 import shutil
 import subprocess
 
@@ -11,7 +12,12 @@ from helpers import speech
 
 from featshard.audio import flac_kernel
 
-pytestmark = pytest.mark.skipif(not flac_kernel.LIBRARY.exists(), reason="the kernel was not built")
+
+@pytest.fixture(autouse=True)
+def kernel():
+    if not flac_kernel.LIBRARY.exists() and not shutil.which(os.environ.get("CC", "cc")):
+        pytest.skip("there is no C compiler to build the kernel")
+    assert flac_kernel.stream_of(encoded(speech(0.1))), "the kernel was not built; install featshard again"
 
 
 def decoded(data):

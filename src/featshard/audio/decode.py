@@ -25,6 +25,7 @@ _SEEKABLE = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b"ca
 _UNKNOWN_LENGTH = 2**62
 _BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
 _SHORTEN = b"embedded-shorten"
+_UNSUPPORTED = (4, 18)  # libsndfile's errors for a sound file that it cannot decode, such as FLAC of 20 bits
 
 
 class _Recording(NamedTuple):
@@ -192,12 +193,16 @@ def _seekable(file: BinaryIO, whole: bool = False) -> Iterator[soundfile.SoundFi
         source = headers.OpenEndedWav(file, wrong)
     else:  # libsndfile closes the descriptor when it fails to open it, whatever it was told
         source = os.dup(file.fileno()) if isinstance(file, io.FileIO) else file
+    sound = None
     try:
         with soundfile.SoundFile(source, closefd=True) as sound:
             if head.startswith(b"NIST"):
-                headers.check_sphere_length(head, sound.frames)
+                headers.check_sample_count(head, sound.frames)
             yield sound if sound.frames < _UNKNOWN_LENGTH else None
     except soundfile.LibsndfileError as error:
+        if sound is None and error.code in _UNSUPPORTED:
+            yield None
+            return
         cause = error.error_string.removeprefix("Error : ").rstrip(".")
         raise ItemError(f"the audio file is corrupt or truncated ({cause})") from None
 
@@ -246,8 +251,7 @@ def _decode_whole(item: Item, root: str) -> _Recording:
         head = headers.peek(file, 0, 1024)
         try:
             frames, rate, bits, warnings = ffmpeg.decode(file)
-            if _is_shortened(head):
-                headers.check_sphere_length(head, len(frames))
+            headers.check_sample_count(head, len(frames))
         except ItemError as error:
             if not _is_shortened(head):
                 raise

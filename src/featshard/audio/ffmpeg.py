@@ -11,7 +11,8 @@ from featshard.audio.long import Spool
 from featshard.errors import ItemError, plural
 
 # Audio containers only: FFmpeg also opens playlists, which make it read other files and hosts.
-_OPTIONS = {"format_whitelist": "mp3,ogg,mov,matroska,aac,wav,flac,nistsphere,asf,amr,wv,avi,caf,flv,mpegts"}
+_CONTAINERS = "mp3,ogg,mov,matroska,aac,wav,w64,aiff,au,flac,nistsphere,asf,amr,wv,avi,caf,flv,mpegts"
+_OPTIONS = {"format_whitelist": _CONTAINERS}
 _BAD_MP3_FRAMES = 3  # tags at the end of an MP3, or between two joined ones, look like damage
 _GAP = 0.1  # seconds by which time stamps must run ahead of the samples; less is jitter
 _LONGEST_GAP = 3600
@@ -31,6 +32,8 @@ def _open(file: BinaryIO) -> av.container.InputContainer:
     ):
         container.close()
         raise ItemError("the file is corrupt, or has no audio in a known format")
+    if codec.name == "flac":  # else a damaged frame is decoded as noise
+        codec.options = {"err_detect": "crccheck+explode"}
     return container
 
 
@@ -83,6 +86,8 @@ def decode(file: BinaryIO) -> tuple[np.ndarray | Spool, int, int, tuple[str, ...
                     raise ItemError(
                         "the sample rate or the channels change within the file; convert it to FLAC"
                     )
+                if frame.format.name.startswith("s64"):  # PyAV makes no array of them
+                    raise ItemError("its samples are integers of 64 bits; convert it to FLAC")
                 block = _to_float(frame.to_ndarray())
                 spool.add(block.T if frame.format.is_planar else block.reshape(-1, channels), silence)
         except av.FFmpegError as error:

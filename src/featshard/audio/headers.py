@@ -110,9 +110,13 @@ def mp3_counts_its_frames(file: BinaryIO) -> bool:
     return bool(re.search(rb"Xing|Info", peek(file, tag, 64)))
 
 
-def check_sphere_length(head: bytes, found: int) -> None:
-    if (stated := re.search(rb"sample_count -i (\d+)", head)) and found < int(stated[1]):
-        raise ItemError(f"the audio file is truncated: it holds {found:,} of {int(stated[1]):,} samples")
+def check_sample_count(head: bytes, found: int) -> None:
+    """Refuse a SPHERE or FLAC file that gave fewer samples than its header counts."""
+    stated = int.from_bytes(head[21:26], "big") % 2**36 if head.startswith(b"fLaC") else 0
+    if head.startswith(b"NIST") and (count := re.search(rb"sample_count -i (\d+)", head)):
+        stated = int(count[1])
+    if found < stated:
+        raise ItemError(f"the audio file is truncated: it holds {found:,} of {stated:,} samples")
 
 
 def opus_rate(head: bytes) -> int | None:
