@@ -1,8 +1,11 @@
 """The config as people save it, and its limits."""
 
+from pathlib import Path
+
 import pytest
 from corpora import record, write
 
+from featshard import config
 from featshard.config import file as config_file
 from featshard.errors import FeatshardError
 from featshard.workflow import config_copies
@@ -47,3 +50,18 @@ def test_a_config_in_utf16_runs_with_paths_beside_it(project):
 def test_faults_are_named(tmp_path, content, message):
     with pytest.raises(FeatshardError, match=message):
         config_file.load(write(tmp_path / "c.yaml", content))
+
+
+def test_a_source_may_be_a_list_of_paths(project):
+    record(project.folder / "a/1.wav")
+    record(project.folder / "b/2.wav")
+    project.config["sources"]["train"] = ["a", "b"]
+    assert [item["id"] for item in project.build()] == ["1", "2"]
+
+
+def test_null_means_to_mel_what_it_means_to_librosa():
+    def settings(**given):
+        return config.parse_feature("mel", {"extractor": "mel", **given}, Path.cwd()).own
+
+    assert (settings().high_freq, settings().norm) == (8000, "slaney")
+    assert settings(high_freq=None, norm=None, win_length=None) == settings(high_freq=0, norm="none")

@@ -130,9 +130,8 @@ def _named(entries: object, section: str) -> Mapping[str, object]:
 
 
 def _source(name: str, entry: object, folder: Path) -> SourceSettings:
-    source = settings.parse(
-        SourceSettings, {"path": entry} if isinstance(entry, str) else entry, f"sources.{name}"
-    )
+    given = {"path": entry} if isinstance(entry, str | list | tuple) else entry
+    source = settings.parse(SourceSettings, given, f"sources.{name}")
     root = None if source.root is None else str(find_input(source.root, folder))
     paths = tuple(str(find_input(path, folder)) for path in source.paths)
     return msgspec.structs.replace(source, path=paths[0] if len(paths) == 1 else paths, root=root)
@@ -168,7 +167,8 @@ def schema() -> dict[str, Any]:
     features.append(schema_of(FeatureSettings) | {"additionalProperties": True})
     features[-1]["properties"]["extractor"] = {"type": "string", "pattern": ":"}
     top = schema_of(RunSettings)
-    top["properties"] |= {"sources": named(schema_of(SourceSettings)), "features": named(*features)}
+    paths = {"type": "array", "items": {"type": "string"}, "minItems": 1}
+    top["properties"] |= {"sources": named(schema_of(SourceSettings), paths), "features": named(*features)}
     top["required"] = ["sources", "features"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "featshard config", **top}
 

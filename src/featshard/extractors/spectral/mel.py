@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, structs
+from msgspec import UNSET, Meta, UnsetType, structs
 
 from featshard.extractors.base import Context
 from featshard.extractors.records import Clock, Input
@@ -30,11 +30,12 @@ _HIFIGAN = {
 _BIGVGAN = _HIFIGAN | {"sample_rate": 24_000, "bins": 100, "high_freq": 0.0}
 _VOCOS = _BIGVGAN | {"center": True, "mel_scale": "htk", "norm": "none", "epsilon": 0.0, "floor": 1e-7}
 _PRESETS = {"hifigan": _HIFIGAN, "bigvgan": _BIGVGAN, "vocos": _VOCOS}
+_NULL_MEANS = {"high_freq": 0.0, "norm": "none"}  # half the rate, and filters of equal height
 _SLANEY_STEP = math.log(6.4) / 27
 
 
 class MelSettings(Settings, frozen=True, kw_only=True):
-    """A value that is left out becomes the preset's."""
+    """A value that is left out becomes the preset's. So does null, unless it has a meaning in librosa."""
 
     locators = ("preset",)
 
@@ -45,10 +46,10 @@ class MelSettings(Settings, frozen=True, kw_only=True):
     win_length: Annotated[int, Meta(ge=2)] | None = None
     bins: Annotated[int, Meta(ge=1, le=1024)] | None = None
     low_freq: Annotated[float, Meta(ge=0)] | None = None
-    high_freq: float | None = None  # zero or less: counted down from half the sample rate
+    high_freq: float | UnsetType | None = UNSET  # zero or less: counted down from half the sample rate
     center: bool | None = None
     mel_scale: Literal["slaney", "htk"] | None = None
-    norm: Literal["slaney", "none"] | None = None
+    norm: Literal["slaney", "none"] | UnsetType | None = UNSET
     power: Annotated[int, Meta(ge=1, le=2)] | None = None
     epsilon: Annotated[float, Meta(ge=0, le=1)] | None = None  # added under a magnitude's root
     floor: Annotated[float, Meta(ge=1e-30, le=1e30)] | None = None
@@ -57,8 +58,10 @@ class MelSettings(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         preset = _PRESETS[self.preset]
         for key, value in (preset | {"win_length": self.n_fft or preset["n_fft"]}).items():
-            if getattr(self, key) is None:
+            if (given := getattr(self, key)) is UNSET:
                 structs.force_setattr(self, key, value)
+            elif given is None:
+                structs.force_setattr(self, key, _NULL_MEANS.get(key, value))
         _check(self)
 
 
