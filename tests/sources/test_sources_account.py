@@ -274,3 +274,57 @@ def test_where_takes_values_lists_and_ranges(tmp_path):
         Corpus(path, where={"lnag": "en"})
     with pytest.raises(FeatshardError, match="a range has `min`, `max` or both"):
         Corpus(path, where={"snr": {"above": 3}})
+
+
+@pytest.mark.parametrize("names", ["from_sec,to_sec,text", "anfang,ende,text", "a,b,said"])
+def test_rows_that_share_their_audio_draw_a_warning_whose_advice_works(project, names):
+    wave = record(project.folder / "a.flac", 3)
+    path = write(project.folder / "a.csv", f"id,path,{names}\nx,a.flac,0,1.5,yes\ny,a.flac,1.5,3,no\n")
+    said = plan_of(project, path)
+    assert "the items 'x' and 'y' have the same audio, 'a.flac', and different" in said
+    assert_array_equal(Corpus(path, **advised(said)).waves()[1], wave[24_000:])
+    for settings in (advised(said), {"columns": {"start": None}}):
+        assert "warning" not in plan_of(project, path, **settings)
+
+
+def test_copies_of_one_row_and_the_channels_of_one_file_share_no_audio(project):
+    record(project.folder / "a.flac")
+    path = write(
+        project.folder / "a.csv", "id,path,channel,text\nx,a.flac,0,yes\ny,a.flac,1,no\nz,a.flac,0,yes\n"
+    )
+    assert "same audio" not in plan_of(project, path, speeds=[0.9, 1.0])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (
+            "wav.scp",
+            "u a.wav\nv a.wav b.wav\n",
+            "line 2: .* names several files, perhaps one for each channel",
+        ),
+        ("wav.scp", "u sox a.wav -t wav -\n", "line 1: .* end it with `|`"),
+        ("a.csv", "id,audio\nu,a.wav;b.wav\n", "line 2: .* names several files"),
+        ("a.jsonl", '{"audio": ["a.wav", "b.wav"]}', "line 1: .* a file for each channel"),
+    ],
+)
+def test_several_files_in_place_of_one_are_named(tmp_path, name, content, cause):
+    with pytest.raises(FeatshardError, match=cause.replace("|", r"\|")):
+        Corpus(write(tmp_path / name, content))
+
+
+def test_a_path_that_only_looks_like_several(tmp_path):
+    record(tmp_path / "a.wav copy.wav")
+    assert Corpus(write(tmp_path / "wav.scp", "u a.wav copy.wav\n")).rows("audio") == [("a.wav copy.wav",)]
+
+
+def test_a_column_that_a_store_carries_stays_beside_the_text(project):
+    project.add(1).rows = None
+    write(project.folder / "a.csv", "id,audio,txt\nu,audio/0.flac,hello\n")
+    project.config["sources"]["train"] = {"path": "a.csv", "columns": {"text": None}}  # as 0.1 read it
+    assert project.build()["u"]["txt"] == "hello"
+    project.config["sources"]["train"] = "a.csv"
+    item = project.build()["u"]
+    assert (item["text"], item["txt"]) == ("hello", "hello") and project.plan() == {}
+    project.config["output"] = "new"
+    assert "txt" not in project.build()["u"] and project.plan() == {}

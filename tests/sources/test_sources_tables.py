@@ -14,7 +14,7 @@ import soundfile
 from corpora import Corpus, bytes_read, counted_extractions, encoded, record, write
 from helpers import RATE, speech
 from numpy.testing import assert_array_equal
-from pyarrow import parquet
+from pyarrow import feather, parquet
 
 from featshard import audio
 from featshard.audio import tables
@@ -236,3 +236,69 @@ def test_an_audiofolder_with_parquet_metadata(tmp_path):
     soundfile.write(tmp_path / "a.wav", WAVES[0], RATE)
     table(tmp_path / "metadata.parquet", file_name=["a.wav"], transcription=["hello"])
     assert Corpus(tmp_path).rows() == [("a", "hello", "")]
+
+
+def test_a_folder_that_was_saved_twice_is_what_was_saved_last(datasets, dataset, tmp_path):
+    def assert_is_read_as_datasets_reads_it(folder):
+        last = datasets.load_from_disk(folder)
+        texts = list((last["train"] if isinstance(last, dict) else last)["sentence"])
+        corpus = Corpus(folder)
+        assert [item.text for item in corpus.items] == texts
+        assert "left from an earlier `save_to_disk`" in corpus.reader.left_out.lines()
+
+    dataset.save_to_disk(tmp_path / "one", num_shards=3)
+    dataset.select(range(5)).save_to_disk(tmp_path / "one", num_shards=2)
+    assert_is_read_as_datasets_reads_it(tmp_path / "one")
+    assert "left from an earlier" in Corpus(tmp_path / "one/*.arrow").reader.notes[0]
+    datasets.DatasetDict(train=dataset, test=dataset).save_to_disk(tmp_path / "both")
+    datasets.DatasetDict(train=dataset.select([1])).save_to_disk(tmp_path / "both")
+    assert_is_read_as_datasets_reads_it(tmp_path / "both")
+    (tmp_path / "one/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(FeatshardError, match=r"00001-of-00002\.arrow is missing"):
+        Corpus(tmp_path / "one")
+
+
+def test_numbered_tables_that_are_no_whole_series_draw_a_warning(tmp_path):
+    table(tmp_path / "train-00000-of-00002.parquet", audio=CLIPS[:1])
+    assert "has 1 of the 2 files train-*-of-00002" in Corpus(tmp_path).reader.notes[0]
+    table(tmp_path / "train-00001-of-00002.parquet", audio=CLIPS[1:2])
+    assert not Corpus(tmp_path).reader.notes
+    table(tmp_path / "train-00000-of-00001.parquet", audio=CLIPS[2:3])
+    assert "left from another version" in Corpus(tmp_path).reader.notes[0]
+
+
+PCM = [(wave * 32768).astype(np.int16) for wave in WAVES[:2]]
+SAMPLE_LISTS = {
+    "floats": {"audio": [wave.tolist() for wave in WAVES[:2]], "sampling_rate": [RATE] * 2},
+    "int16": {"speech": PCM, "sr": [float(RATE)] * 2},
+    "large": {"wav": pa.array(WAVES[:2], pa.large_list(pa.float32())), "sample_rate": [RATE] * 2},
+    "channels": {"audio": [[wave.tolist()] * 2 for wave in WAVES[:2]], "sampling_rate": [RATE] * 2},
+    "record": {"audio": [{"waveform": wave, "sample_rate": RATE} for wave in WAVES[:2]]},
+    "lost paths": {"file": ["/gone/0.wav", "/gone/1.wav"], "speech": WAVES[:2], "sr": [RATE] * 2},
+}
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+@pytest.mark.parametrize("name", SAMPLE_LISTS)
+def test_lists_of_samples_beside_their_rate(tmp_path, name, suffix):
+    write_table = parquet.write_table if suffix == "parquet" else feather.write_feather
+    write_table(pa.table(SAMPLE_LISTS[name]), tmp_path / f"a.{suffix}")
+    corpus = Corpus(tmp_path)
+    assert_array_equal(np.concatenate(corpus.waves()), np.concatenate(WAVES[:2]))
+    assert audio.load(corpus.items[1], corpus.reader.root).rate == RATE
+
+
+def test_lists_of_samples_need_a_rate_and_a_scale(tmp_path):
+    with pytest.raises(FeatshardError, match="`audio` holds samples, but no column has their rate"):
+        Corpus(table(tmp_path / "a.parquet", audio=WAVES[:1]))
+    path = table(tmp_path / "b.parquet", clean=WAVES[:2], clean_sr=[8000, None], sr=[RATE] * 2)
+    first, second = Corpus(path, columns={"audio": "clean"}).items
+    assert audio.load(first, str(tmp_path)).rate == 8000
+    with pytest.raises(ItemError, match="its sample rate is None"):
+        audio.load(second, str(tmp_path))
+    with pytest.raises(ItemError, match="write them as floats"):
+        Corpus(table(tmp_path / "c.parquet", audio=[[1, 2]], sr=[RATE])).waves()
+    record(tmp_path / "x.wav")
+    assert Corpus(table(tmp_path / "d.parquet", file=["x.wav"], speech=WAVES[:1])).rows("audio") == [
+        ("x.wav",)
+    ]

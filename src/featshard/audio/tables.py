@@ -1,12 +1,14 @@
 """Audio that a Parquet or Arrow file holds. The items of a shard share one reading of each row group."""
 
 import io
+import re
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import soundfile
 
@@ -19,6 +21,8 @@ PARQUET_MARK, _ARROW_FILE_MARK = b"PAR1", b"ARROW1"
 BATCH_BYTES = 2 << 20  # a row group is read in turn, in batches of about this size
 # Threads ask for rows only roughly in order, and some items ask twice. So batches are kept for a while:
 _KEPT_UNREAD, _KEPT_READ, _KEPT_BATCHES = 128 << 20, 8 << 20, 2
+
+_RATE = "sampl(e|ing)[_ ]?(rate|frequency)|sr|fs"
 
 _tables: Recent["_Table"] = Recent(2)
 # A job's threads are spread over several small groups. One that is used up makes way at once.
@@ -50,27 +54,60 @@ def arrow_batches(source: Any) -> Iterator[Any]:
     return iter(pa.ipc.open_stream(source))
 
 
+def is_samples(kind: Any) -> bool:
+    """Say whether a type is a list of numbers, or of such lists."""
+    kind = getattr(kind, "storage_type", kind)  # as of `datasets`' Array2D
+    if not hasattr(kind, "value_field"):
+        return False
+    inner = kind.value_type
+    return bool(pa.types.is_floating(inner) or pa.types.is_integer(inner)) or is_samples(inner)
+
+
+def rate_among(names: Iterable[str], samples: str = "") -> str | None:
+    """Return the column or field that has the sample rate of the column `samples`."""
+    known = list(names)
+    patterns = (f"{re.escape(samples)}[_.]({_RATE})", _RATE)
+    return next((name for rate in patterns for name in known if re.fullmatch(rate, name, re.I)), None)
+
+
 def _audio_of(value: Any) -> bytes | str:
     if value.is_valid and not pa.types.is_struct(value.type):
         return bytes(value.as_py())
-    fields = dict(value.items()) if value.is_valid else {}
-    if "array" in fields and fields["array"].is_valid and fields["sampling_rate"].is_valid:
-        samples = fields["array"].values.to_numpy(zero_copy_only=False)
-        if samples.dtype.kind != "f" and samples.dtype != "int16":
-            raise ItemError("its `array` is no plain list of samples; write the audio as encoded bytes")
-        rate = fields["sampling_rate"].as_py()
-        soundfile.write(
-            encoded := io.BytesIO(),
-            samples,
-            rate,
-            format="WAV",
-            subtype="FLOAT" if samples.dtype.kind == "f" else "PCM_16",
+    fields = {name: field for name, field in value.items() if field.is_valid} if value.is_valid else {}
+    if samples := next((name for name in fields if is_samples(fields[name].type)), None):
+        rate = rate_among(fields)
+        return _as_wav(
+            getattr(fields[samples], "value", fields[samples]).values, rate and fields[rate].as_py()
         )
-        return encoded.getvalue()
     for name in ("bytes", "path"):
-        if name in fields and fields[name].is_valid:
+        if name in fields:
             return fields[name].as_py()
     raise ItemError("its row holds no audio")
+
+
+def _as_wav(values: Any, rate: Any) -> bytes:
+    if not re.fullmatch(r"[1-9]\d{2,5}(\.0)?", str(rate)):
+        raise ItemError(f"its sample rate is {rate!r:.40}; it must be a whole number of hertz")
+    samples = values.to_numpy(zero_copy_only=False)
+    if samples.dtype == object and len({np.shape(row) for row in samples}) == 1:
+        samples = np.stack(samples)  # channels, of which there are fewer than samples
+        samples = samples.T if len(samples) < samples.shape[-1] else samples
+    if samples.ndim > 2 or (samples.dtype.kind != "f" and samples.dtype != "int16"):
+        raise ItemError("its samples are no plain list of floats or of int16; write them as floats up to 1")
+    is_float, encoded = samples.dtype.kind == "f", io.BytesIO()
+    samples = samples.astype(np.float32) if is_float else samples
+    soundfile.write(
+        encoded, samples, int(float(rate)), format="WAV", subtype="FLOAT" if is_float else "PCM_16"
+    )
+    return encoded.getvalue()
+
+
+def _clips(batch: Any, column: str) -> Any:
+    """Return a column of audio. Bare samples are paired with their rate, as `datasets` pairs them."""
+    if not is_samples((clips := batch.column(column)).type):
+        return clips
+    rates = batch.column(rate_among(batch.schema.names, column) or "sampling_rate")
+    return pa.StructArray.from_arrays([clips, rates], ["array", "sampling_rate"])
 
 
 class _Table:
@@ -94,12 +131,13 @@ class _Table:
 
     def batches(self, column: str, group: int) -> Iterator[Any]:
         if self._parquet is None:
-            yield self._arrow_batch(group).column(column)
+            yield _clips(self._arrow_batch(group), column)
             return
         sizes = self._parquet.metadata.row_group(group)
         rows = max(1, min(sizes.num_rows, sizes.num_rows * BATCH_BYTES // max(1, sizes.total_byte_size)))
-        for batch in self._parquet.iter_batches(rows, [group], [column], use_threads=False):
-            yield batch.column(column)
+        columns = [column, *filter(None, [rate_among(self._parquet.schema_arrow.names, column)])]
+        for batch in self._parquet.iter_batches(rows, [group], columns, use_threads=False):
+            yield _clips(batch, column)
 
     def _arrow_batch(self, number: int) -> Any:
         if number < self._next:

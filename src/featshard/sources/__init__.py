@@ -45,6 +45,7 @@ def open_source(source: SourceSettings, problems: Problems, previous: Manifest |
 
     report = Report(problems, source.encoding)
     report.cuts_at_marks = source.segments is not None and source.segments.by == "sidecar"
+    report.stored_columns = previous.source.columns if previous else ()
     report.shared(Catalogs).previous = previous
     root, items = parts.read(source, report)
     return Reader(root, shaping.apply(items, root, source, report), report)

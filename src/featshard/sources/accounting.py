@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from featshard import audio
@@ -18,12 +18,14 @@ from featshard.sources.settings import SourceSettings
 
 _FILES_LOOKED_AT = 24
 _SAMPLE_CHARACTERS = 100
+_ITEMS_COMPARED = 20_000
 _HARMLESS_CUT = 0.15  # seconds: a rounded decimal, or an encoder's padding
+_UNIT = "(_?(time|m?s|m?secs?|seconds|samples?|frames?))?"
 _LOOKS_LIKE = {
     "start": re.compile(
-        r"(^|_)(start|begin|beg|onset|offset)(time)?(_|$)|^(from|[tx]_?min|t0|tstart|timestamps?)$"
+        rf"(^|_)(start|begin|beg|onset|offset)(time)?(_|$)|^(from{_UNIT}|[tx]_?min|t0|tstart|timestamps?)$"
     ),
-    "end": re.compile(r"(^|_)(end|stop|finish)(time)?(_|$)|^(to|until|[tx]_?max|t1|tend)$"),
+    "end": re.compile(rf"(^|_)(end|stop|finish)(time)?(_|$)|^((to|until){_UNIT}|[tx]_?max|t1|tend)$"),
     "duration": re.compile(r"(^|_)(dur|duration|length|len)_?(ms|msec|s|secs?|seconds|samples|frames)?$"),
     "text": re.compile(r"text|transcri|sentence|caption|subtitle|words|utterance$|prompt|^txt"),
     "speaker": re.compile(r"speaker|spk|talker|narrator|^reader"),
@@ -39,12 +41,26 @@ class Tally:
     def __init__(self) -> None:
         self.first: Item | None = None
         self.items = self.with_text = self.with_speaker = 0
+        self._by_audio: dict[object, Item] = {}
+        self._sharing: tuple[Item, Item] | None = None  # two items with one audio and different text
 
     def add(self, items: Sequence[Item]) -> None:
         self.first = self.first or next(iter(items), None)
+        if self.items < _ITEMS_COMPARED:  # the sample stands for the rest
+            self._compare(items)
         self.items += len(items)
         self.with_text += len([item for item in items if item.text])
         self.with_speaker += len([item for item in items if item.speaker])
+
+    def _compare(self, items: Iterable[Item]) -> None:
+        for item in () if self._sharing else items:
+            # Without a start, a duration does not tell the rows of one file apart.
+            span = (item.start, item.duration) if item.start else item.origin and item.origin.samples
+            key = (item.audio, item.origin and item.origin.place, span, item.channel, item.speed)
+            first = item if item.sources else self._by_audio.setdefault(key, item)
+            if (first.text or first.extra) != (item.text or item.extra):
+                self._sharing = (first, item)
+                return
 
     def account(
         self,
@@ -70,8 +86,10 @@ class Tally:
             dict(report.filtered),
             is_partial=self.items == (source.limit or 0) * len(source.speeds),
         )
+        self._compare(sample)
         account.warnings = [
             *report.notes,
+            *_of_shared_audio(self._sharing, account, source),
             *_of_carried_columns(account, source, sample),
             *_of_nested_columns(account, source, sample),
             *_of_numbered_ids(report.shared(Repeats)),
@@ -92,6 +110,25 @@ def _shown(item: Item) -> dict[str, Any]:
         for name, value in values.items()
         if value
     }
+
+
+def _of_shared_audio(
+    pair: tuple[Item, Item] | None, account: Account, source: SourceSettings
+) -> Iterator[str]:
+    is_meant = source.columns.get("start", "") is None or (source.segments and source.segments.by != "time")
+    if pair is None or is_meant or ("start" in account.taken and pair[0].duration != pair[1].duration):
+        return
+    first, second = (item.extra or {} for item in pair)
+    times = [
+        name for name in first if first[name] != second.get(name) and _A_TIME.fullmatch(str(first[name]))
+    ]
+    start, end = times if len(times) == 2 else ("NAME", "NAME")
+    yield (
+        f"the items {pair[0].id!r} and {pair[1].id!r} have the same audio, {pair[0].audio!r}, and different "
+        f"{'text' if pair[0].text or pair[1].text else 'columns'}. If each is a part of it, name the columns "
+        f"of their times in seconds, as in `columns: {{start: {start}, end: {end}}}`; "
+        "if it is meant, say so with `columns: {start: null}`"
+    )
 
 
 def _of_carried_columns(account: Account, source: SourceSettings, sample: list[Item]) -> Iterator[str]:

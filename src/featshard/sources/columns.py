@@ -2,11 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from featshard.errors import ItemError, suggest
 from featshard.sources.parsing.suffixes import media_stem
+from featshard.sources.report import Report
 
 OTHER_NAMES = {
     "id": "utt_id uttid utterance_id utt key segment_id",
@@ -51,13 +52,16 @@ def audio_advice(row: Mapping[str, Any]) -> str:
 
 
 class Columns:
-    def __init__(self, given: Mapping[str, str | None], took: Callable[..., None]) -> None:
-        """`took` is told the name that each own column has in the manifest."""
-        self._given, self._took = given, took
+    def __init__(self, given: Mapping[str, str | None], report: Report) -> None:
+        self._given, self._report = given, report
+        self._also_carried: set[str] = set()
         self.names_for = functools.lru_cache(256)(self._names_for)
 
     def rename(self, row: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.names_for(tuple(row)), row.values(), strict=True))
+        renamed = dict(zip(self.names_for(tuple(row)), row.values(), strict=True))
+        if self._also_carried:
+            renamed |= {name: row[name] for name in self._also_carried if name in row}
+        return renamed
 
     def require(self, names: Iterable[str]) -> None:
         """Check that the columns which the config names are there."""
@@ -78,8 +82,10 @@ class Columns:
                     f"choose with `columns: {{{own}: {found[0]}}}`"
                 )
             chosen |= dict.fromkeys(found, own)
-        chosen |= self._second_choices(names, chosen)
-        self._took(**{own: name for name, own in chosen.items()})
+        chosen |= (second := self._second_choices(names, chosen))
+        # featshard 0.1 only carried these, and a program may read them from its store by that name.
+        self._also_carried.update(name for name in second if name in self._report.stored_columns)
+        self._report.took(**{own: name for name, own in chosen.items()})
         return [chosen.get(name) or (f"original_{name}" if name in OTHER_NAMES else name) for name in names]
 
     def _second_choices(self, names: tuple[str, ...], chosen: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import os
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +36,7 @@ class Report:
     unread_columns: list[str] = field(default_factory=list)
     unread_files: Counter[str] = field(default_factory=Counter)  # by suffix
     used_files: "array[int]" = field(default_factory=lambda: array("q"))  # the `file_hash` of each
+    stored_columns: Collection[str] = ()  # those that the source's store carries already
     cuts_at_marks: bool = False
     channels: int | None = None  # that `channel: all` keeps apart
     _topics: set[str] = field(default_factory=set)

@@ -50,7 +50,7 @@ def _items(path: Path, source: SourceSettings, report: Report) -> Iterator[Locat
         ][:20]
         for segment in segments:
             usual = {own: name for own, name in (("id", "sid"), ("text", "text_tn")) if name in segment}
-            columns = columns or Columns(usual | source.columns, report.took)
+            columns = columns or Columns(usual | source.columns, report)
             where = f"{path}, segment {segment.get('sid', number)!s:.100}"
             try:
                 yield _item(columns.rename(shared | segment)), where, 0

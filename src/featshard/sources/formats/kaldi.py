@@ -12,7 +12,7 @@ from featshard.items import Item, Origin
 from featshard.sources.parsing import commands, rows, text
 from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.lookup import Lookup, scratch_database
-from featshard.sources.parsing.roots import rooted
+from featshard.sources.parsing.roots import rooted, single_files
 from featshard.sources.report import Corpus, Located, Report, place
 from featshard.sources.settings import SourceSettings
 
@@ -25,7 +25,8 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     scp = path / "wav.scp" if path.is_dir() else path
     if not scp.is_file():
         raise FeatshardError(f"{path} has no wav.scp. Give Kaldi's data folder, such as data/train.")
-    return rooted(source, scp.parent, _items(scp, source, report))
+    root, items = rooted(source, scp.parent, _items(scp, source, report))
+    return root, single_files(items, root, report)
 
 
 def _pairs(path: Path, report: Report) -> Iterator[tuple[int, str, str]]:

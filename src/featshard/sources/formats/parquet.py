@@ -3,12 +3,13 @@
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, with_origin
-from featshard.sources.parsing import folders, ids, manifests, rows
+from featshard.sources.parsing import folders, ids, manifests, records, rows, text
 from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import exists
 from featshard.sources.parsing.suffixes import media_stem
@@ -19,6 +20,7 @@ _ROWS_LOOKED_AT = 10
 _SUFFIXES = (".parquet", ".arrow", ".feather")
 _SAVED = ("state.json", "dataset_dict.json", "dataset_info.json")
 _SHARD_NUMBER = re.compile(r"[-_.]?\d+(-of-\d+)?(-[0-9a-f]{16})?$")
+_ONE_OF = re.compile(r"(.+)-\d+-of-(\d+)")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|valid|dev|eval|val(?![a-z]))", re.IGNORECASE)
 
 
@@ -43,13 +45,17 @@ def _tables(names: list[str]) -> list[str]:
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     if not path.is_dir():
+        if path.suffix == ".arrow" and path.name not in (
+            _listed(path.with_name("state.json"), "_data_files", report) or [path.name]
+        ):
+            report.note(f"{path} is left from an earlier `save_to_disk`. Give its folder, and not its files")
         return source.root or str(path.parent), _items(path, path.parent, None, source, report)
     files = [folder / name for folder, names in folders.walk(path, report) for name in _tables(names)]
+    files = _of_the_last_save(files, path, report)
     if not files:
         raise FeatshardError(f"{path} holds no Parquet or Arrow file. Correct the path or `format`.")
     for file in files:
-        for name in _SAVED:
-            report.used(file.with_name(name))
+        report.used(file.with_name("dataset_info.json"))
     splits = {file: _split_of(file.relative_to(path)) for file in files}
     if len(names := sorted(set(splits.values()))) > 1 and "split" not in source.where:
         report.note(
@@ -58,6 +64,42 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
         )
     found = (_items(file, path, splits[file], source, report, len(names) > 1) for file in files)
     return source.root or str(path), itertools.chain.from_iterable(found)
+
+
+def _of_the_last_save(files: list[Path], top: Path, report: Report) -> list[Path]:
+    """`save_to_disk` deletes nothing: a folder may hold shards and splits of an earlier dataset."""
+    kept: list[Path] = []
+    for folder, tables in itertools.groupby(files, lambda file: file.parent):
+        splits = _listed(folder.parent / "dataset_dict.json", "splits", report) if folder != top else None
+        if splits is None or folder.name in splits:
+            names = _listed(folder / "state.json", "_data_files", report)
+            kept += tables if names is None else [folder / name for name in names]
+    if lost := next((file for file in kept if not file.is_file()), None):
+        raise FeatshardError(f"{lost} is missing, though state.json lists it. Copy it there.")
+    for file in sorted(set(files) - set(kept)):
+        report.used(file)
+        report.left_out.add(
+            f"{file}: it is left from an earlier `save_to_disk`, and the last does not list it"
+        )
+    series = Counter((file.parent, m[1], int(m[2])) for file in kept if (m := _ONE_OF.match(file.name)))
+    for (folder, name, total), count in series.items():
+        if count != total or sum(other[:2] == (folder, name) for other in series) > 1:
+            report.note(
+                f"{folder} has {count:,} of the {total:,} files {name}-*-of-{total:05d}, and all its "
+                "tables are read. If some are missing, or left from another version, correct that"
+            )
+    return kept
+
+
+def _listed(path: Path, key: str, report: Report) -> list[str] | None:
+    """Return the names that one of `save_to_disk`'s own files lists, if it is there."""
+    try:
+        entries = records.parse(text.document(path, report)).get(key) if path.is_file() else None
+    except ItemError as error:
+        raise FeatshardError(f"{path}: {error}. Copy it again.") from None
+    if not isinstance(entries, list):
+        return None
+    return [Path(str(entry.get("filename") if isinstance(entry, dict) else entry)).name for entry in entries]
 
 
 def _split_of(file: Path) -> str:

@@ -10,7 +10,7 @@ from featshard.sources.columns import plain
 from featshard.sources.formats import fairseq
 from featshard.sources.parsing import delimited, manifests, text
 from featshard.sources.parsing.clues import Clues
-from featshard.sources.parsing.roots import exists
+from featshard.sources.parsing.roots import exists, single_files
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
@@ -34,4 +34,7 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
         ), items
     if ".zip:" in first.get("audio", ""):
         items = ((fairseq.at_its_offset(item), file, line) for item, file, line in items)
-    return manifests.with_root(path, structs.replace(source, root=source.root and str(root)), report, items)
+    top, items = manifests.with_root(
+        path, structs.replace(source, root=source.root and str(root)), report, items
+    )
+    return top, single_files(items, top, report)

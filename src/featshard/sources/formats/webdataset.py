@@ -42,7 +42,7 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     # The member is the whole item, so its sidecar's times and paths only say where it once came from.
     given = manifests.without_times(source.columns) | {"audio": None, "channel": None}
     is_cut = bool(given.get("start") or given.get("end"))
-    return str(path), _items(found[0], Columns(given, report.took), is_cut, report)
+    return str(path), _items(found[0], Columns(given, report), is_cut, report)
 
 
 def _items(tar: Archive, columns: Columns, is_cut: bool, report: Report) -> Iterator[Located]:

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 from pyarrow import parquet
 
-from featshard.audio.tables import PARQUET_MARK, arrow_batches
+from featshard.audio.tables import PARQUET_MARK, arrow_batches, is_samples, rate_among
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Cell
 from featshard.sources.archives import limits
@@ -18,11 +18,13 @@ from featshard.sources.archives.paths import archive_of
 from featshard.sources.columns import Columns, has_audio, plain
 from featshard.sources.parsing import manifests
 from featshard.sources.parsing.records import Record
+from featshard.sources.parsing.roots import exists
 from featshard.sources.report import Report
 from featshard.sources.settings import SourceSettings
 
 _BULKY = 16 << 10  # bytes a row: a column over this, such as a model's inputs, is not carried
 _ROWS_AT_ONCE = 4096
+_SAMPLES = ("audio", "wav", "speech", "waveform", "wave", "array", "audio_array", "samples", "signal")
 _KEY, _DOCUMENT = "__key__", "json"
 
 
@@ -36,7 +38,8 @@ class Clip(NamedTuple):
 def has_audio_column(path: Path, source: SourceSettings) -> bool:
     try:
         with _open(path) as table:
-            return any(map(_is_audio, table.schema)) or has_audio(table.schema.names, source.columns)
+            holds_audio = any(map(_is_audio, table.schema)) or bool(_samples_columns(table.schema))
+            return holds_audio or has_audio(table.schema.names, source.columns)
     except FeatshardError:
         return True  # the real reading says what is wrong
 
@@ -45,7 +48,12 @@ def read_rows(path: Path, source: SourceSettings, report: Report) -> Iterator[Re
     """Yield each row with its number from 1, and with the own names for its columns."""
     report.used(path)
     with _open(path) as table:
-        clips = _clip_column(table.schema, source, path)
+        clips = _clip_column(table, source, path)
+        if clips and is_samples(table.schema.field(clips).type) and not rate_among(table.schema.names, clips):
+            raise FeatshardError(
+                f"{path}: `{clips}` holds samples, but no column has their rate. "
+                "Add one called `sampling_rate`."
+            )
         carried = [field.name for field in table.schema if field.name != clips and table.is_light(field)]
         report.unread_columns += [
             name for name in table.schema.names if name not in (clips, *carried, *report.unread_columns)
@@ -56,7 +64,7 @@ def read_rows(path: Path, source: SourceSettings, report: Report) -> Iterator[Re
         inner = _inner_names(table.schema, carried)
         if inner and "id" not in inner and "id" not in given:
             given = given | {"id": _KEY}
-        columns, labels = Columns(given, report.took), _class_labels(table.schema)
+        columns, labels = Columns(given, report), _class_labels(table.schema)
         names = [*carried, *inner, *filter(None, [clips])]
         if not (clips or has_audio(names, given) or "sources" in names):
             raise FeatshardError(
@@ -102,20 +110,41 @@ def _is_audio(field: Any) -> bool:
     if not pa.types.is_struct(field.type):
         return _is_bytes(field.type) and (has_audio([field.name], {}) or "audio" in plain(field.name))
     names = {inner.name for inner in field.type}
-    return "bytes" in names or names == {"path"} or {"array", "sampling_rate"} <= names
+    return "bytes" in names or names == {"path"} or bool(_samples_columns(field.type) and rate_among(names))
 
 
-def _clip_column(schema: Any, source: SourceSettings, path: Path) -> str | None:
+def _samples_columns(fields: Any) -> list[str]:
+    return [field.name for field in fields if is_samples(field.type) and plain(field.name) in _SAMPLES]
+
+
+def _names_files(table: "_Parquet | _Arrow", folder: Path) -> bool:
+    """Say whether the first row has the path of a file that is there."""
+    names = [
+        field.name for field in table.schema if has_audio([field.name], {}) and not is_samples(field.type)
+    ]
+    first = next(table.batches(names, None), {}) if names else {}
+    paths = (values[0] for values in first.values() if values and isinstance(values[0], str))
+    return any(exists(top / path) for path in paths if "\0" not in path for top in (folder, *folder.parents))
+
+
+def _clip_column(table: "_Parquet | _Arrow", source: SourceSettings, path: Path) -> str | None:
     """Return the column of audio, unless that is one of plain paths."""
+    schema = table.schema
     if wanted := source.columns.get("audio"):
-        fields = (field for field in schema if plain(field.name) == plain(wanted))
-        return next((field.name for field in fields if _is_audio(field) or _is_bytes(field.type)), None)
+        named = (field for field in schema if plain(field.name) == plain(wanted))
+        return next((f.name for f in named if _is_audio(f) or _is_bytes(f.type) or is_samples(f.type)), None)
     kinds = {
         name: feature.get("_type") for name, feature in _features(schema).items() if isinstance(feature, dict)
     }
     found = [
         field.name for field in schema if _is_audio(field) and kinds.get(field.name) not in ("Image", "Pdf")
     ]
+    if (
+        not found
+        and (found := _samples_columns(schema))
+        and _names_files(table, Path(source.root) if source.root else path.parent)
+    ):
+        return None
     if len(found) > 1 and "audio" not in found:
         raise FeatshardError(
             f"{path}: both `{found[0]}` and `{found[1]}` hold audio; "
@@ -252,7 +281,8 @@ class _Arrow:
                     if pa.types.is_struct(column.type)
                     else {"bytes": column}
                 )
-                held = inner.get("array", inner.get("bytes", pa.nulls(len(column)))).is_valid().to_pylist()
+                samples = (values for values in inner.values() if is_samples(values.type))
+                held = next(samples, inner.get("bytes", pa.nulls(len(column)))).is_valid().to_pylist()
                 cells = (Cell(clips, number, row) if is_held else None for row, is_held in enumerate(held))
                 values[clips] = list(map(Clip, _paths_of(column), cells))
             yield values

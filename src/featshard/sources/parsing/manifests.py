@@ -27,7 +27,7 @@ def read_rows(
 ) -> Iterator[records.Record]:
     """Yield each row, with the own names for its columns."""
     table = None if records.layout_of(path, report) else delimited.Table(path, source.columns, report)
-    columns = Columns(source.columns, report.took)
+    columns = Columns(source.columns, report)
     if table or source.columns:
         check(
             columns,

@@ -127,7 +127,8 @@ def _text(row: Mapping[str, Any], name: str) -> str:
     value = row.get(name)
     if value is None or type(value) in (str, int):
         return "" if value is None else str(value)
-    raise ItemError(f"`{name}` is {value!r:.60}; it must be text, in quotes")
+    wanted = "one path; join a file for each channel with `sox -M`" if name == "audio" else "text, in quotes"
+    raise ItemError(f"`{name}` is {value!r:.60}; it must be {wanted}")
 
 
 def number(row: Mapping[str, Any], name: str, most: float = MAX_SECONDS) -> float | None:

@@ -121,7 +121,7 @@ def from_json(path: Path, report: Report) -> Iterator[Mark]:
         if "voice_activity" in document:
             yield from _voice_activity(document)
         elif isinstance(segments := document.get("segments"), list):
-            columns = Columns({"id": None, "audio": None}, lambda **names: None)
+            columns = Columns({"id": None, "audio": None}, report.trial())
             for segment in segments:
                 row = columns.rename(segment) if isinstance(segment, dict) else {}
                 start, end = _numbers(start=row.get("start"), end=row.get("end"))
