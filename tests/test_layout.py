@@ -22,7 +22,7 @@ LAYERS = [
     {"config"},
     {"sources"},
     {"extractors"},
-    {"audio", "toolkits"},
+    {"audio", "timemarks", "toolkits"},
     {"format"},
     {"items"},
     {"util"},

@@ -147,7 +147,7 @@ def test_a_tier_can_be_chosen(tmp_path):
     with pytest.raises(FeatshardError, match=r"no tier 'phone'\. Did you mean 'phones'"):
         Corpus(tmp_path, segments=SIDECAR | {"tier": "phone"})
     write(tmp_path / "talk.TextGrid", LONG_GRID[:-60])
-    with pytest.raises(FeatshardError, match=r"talk\.TextGrid: it is truncated"):
+    with pytest.raises(FeatshardError, match=r"talk\.TextGrid, line 49: it is truncated"):
         Corpus(tmp_path, segments=SIDECAR)
 
 
@@ -212,3 +212,30 @@ def test_a_shard_ends_at_its_size_or_its_hours(seconds, size, chunk):
     assert sorted(set(shards)) == list(range(len(groups)))
     assert all(len(group) <= size and (sum(group) <= 3600.001 or len(group) == 1) for group in groups)
     assert all(len(a) == size or sum(a) + b[0] > 3600 for a, b in itertools.pairwise(groups))
+
+
+@pytest.mark.parametrize("file", ["team call.{}", "all.{}"])
+@pytest.mark.parametrize(
+    ("suffix", "line", "said"),
+    [
+        ("rttm", "SPEAKER team call 1 0.500 2.000 <NA> <NA> ann <NA> <NA>", ""),
+        ("stm", "team call 1 ann 0.5 2.5 7 dwarfs", "7 dwarfs"),
+        ("ctm", "team call 1 0.5 2.0 7 0.9 lex ann\nteam call 1 2.5 0.2 <eps>", "7"),
+    ],
+)
+def test_a_recording_with_a_space_in_its_name(tmp_path, file, suffix, line, said):
+    record(tmp_path / "team call.wav", 3)
+    write(tmp_path / file.format(suffix), line)
+    corpus = Corpus(tmp_path, segments=SIDECAR)
+    assert corpus.rows("start", "duration", "text", "speaker") == [(0.5, 2, said, "ann")]
+
+
+def test_json_that_has_no_time_marks_is_named_and_an_open_end_is_the_audios(tmp_path):
+    record(tmp_path / "a.wav", 3)
+    record(tmp_path / "b.wav", 3)
+    write(tmp_path / "a.wav.json", '{"results": {"channels": []}}')
+    write(tmp_path / "b.json", '{"chunks": [{"timestamp": [1, null], "text": " and so"}]}')
+    corpus = Corpus(tmp_path, segments=SIDECAR)
+    assert "a.wav: a.wav.json has no time marks in a form" in corpus.reader.left_out.lines()
+    assert corpus.rows("start", "duration", "text") == [(1, 2, "and so")]
+    assert "past the end" not in " ".join(corpus.reader.notes)

@@ -15,6 +15,7 @@ from featshard.items import recordings_of
 from featshard.sources.parsing import folders
 from featshard.sources.parsing.suffixes import MEDIA_SUFFIXES
 from featshard.sources.report import Located, Report, file_hash, not_among
+from featshard.timemarks import PARSERS
 
 _AUDIO_LIES_ELSEWHERE = ("kaldi", "lhotse", "jasper")  # their folder may be a whole project's
 _DOCUMENTATION = re.compile(
@@ -31,7 +32,7 @@ _ADVICE = {
 }
 _KINDS = {
     **dict.fromkeys((".txt", ".lab", ".trn", ".wrd"), "transcript"),
-    **dict.fromkeys((".srt", ".vtt", ".rttm", ".stm", ".textgrid"), "time marks"),
+    **dict.fromkeys(PARSERS, "time marks"),
     **dict.fromkeys(
         (".csv", ".tsv", ".jsonl", ".json", ".scp", ".list", ".parquet", ".arrow", ".xlsx"), "manifest"
     ),

@@ -76,12 +76,12 @@ def whole(path: Path, report: Report) -> str:
     return " ".join(filter(None, map(str.strip, document(path, report).split("\n"))))
 
 
-def document(path: Path, report: Report) -> str:
-    found = ""
+def document(path: Path, report: Report, most: float = MAX_DOCUMENT) -> str:
+    found = io.StringIO()
     for block in blocks(path, report):
-        if len(found := found + block) > MAX_DOCUMENT:
-            raise FeatshardError(f"{path} is longer than {MAX_DOCUMENT:,} characters, the limit. Split it.")
-    return found
+        if found.write(block) and found.tell() > most:
+            raise FeatshardError(f"{path} is longer than {most:,} characters, the limit. Split it.")
+    return found.getvalue()
 
 
 def is_binary(path: Path) -> bool:

@@ -17,9 +17,9 @@ from featshard.sources.archives import placing
 from featshard.sources.archives.paths import archive_of
 from featshard.sources.parsing import ids
 from featshard.sources.report import Located, Report, place
-from featshard.sources.segments.marks import Mark
 from featshard.sources.segments.sidecars import Sidecars
 from featshard.sources.settings import SegmentSettings
+from featshard.timemarks import Interval
 
 DEFAULT_PIECE = 30.0  # seconds
 _CHANNELS = {"A": 0, "1": 0, "B": 1, "2": 1}
@@ -77,11 +77,7 @@ class _Cutter:
     def at_marks(self, item: Item, sidecars: Sidecars) -> Iterator[Located]:
         if item.start or (item.origin and (item.origin.samples or item.origin.cell)) or item.is_command:
             raise ItemError("`segments: {by: sidecar}` needs items that are whole files; use `by: time`")
-        path = os.path.join(self._root, item.audio)  # noqa: PTH118
-        if (found := sidecars.of(path)) is None or not found[1]:
-            self._report.left_out.add(
-                f"{path}: {f'{found[0].name} has no marks for it' if found else 'no file has its time marks'}"
-            )
+        if (found := sidecars.of(os.path.join(self._root, item.audio))) is None:  # noqa: PTH118
             return
         file, marks = found
         self._note_columns(file, marks)
@@ -89,7 +85,7 @@ class _Cutter:
         channels = self._channels(item, marks)
         seen: Counter[str] = Counter()
         for mark in sorted(marks, key=lambda mark: (mark.start, mark.end)):
-            end = mark.end if total is None else min(mark.end, total / rate)
+            end = min(mark.end, mark.start + MAX_ITEM_SECONDS if total is None else total / rate)
             if mark.end < mark.start or mark.start < 0:
                 self._report.problem(
                     file, mark.line, f"it ends at {mark.end:g} s, before its start at {mark.start:g} s"
@@ -100,7 +96,7 @@ class _Cutter:
                     f"{place(str(file), mark.line)}: the mark at {mark.start:g} s {cause}"
                 )
             else:
-                self.counts.update(["overlong"] * (mark.end > end + 0.001))
+                self.counts.update(["overlong"] * (end + 0.001 < mark.end < math.inf))
                 for piece in self._of_mark(
                     item, mark._replace(end=end), rate, channels.get(mark.channel, item.channel)
                 ):
@@ -108,7 +104,7 @@ class _Cutter:
                     piece.id += f"~{seen[piece.id]}" if seen[piece.id] > 1 else ""
                     yield piece, str(file), mark.line
 
-    def _of_mark(self, item: Item, mark: Mark, rate: int, channel: int | None) -> Iterator[Item]:
+    def _of_mark(self, item: Item, mark: Interval, rate: int, channel: int | None) -> Iterator[Item]:
         extra = (item.extra or {}) | (mark.extra or {})
         described = structs.replace(
             item, text=mark.text, speaker=mark.speaker or item.speaker, channel=channel, extra=extra or None
@@ -128,12 +124,12 @@ class _Cutter:
         for start, end in itertools.pairwise(first + count * step // number for step in range(number + 1)):
             yield _piece(blank, start / rate, (end - start) / rate)
 
-    def _note_columns(self, file: Path, marks: list[Mark]) -> None:
+    def _note_columns(self, file: Path, marks: list[Interval]) -> None:
         kind = f"*{file.suffix}" if file.suffix else file.name
         told = [own for own in ("text", "speaker") if any(getattr(mark, own) for mark in marks)]
         self._report.took(**dict.fromkeys(("start", "end", *told), kind))
 
-    def _channels(self, item: Item, marks: list[Mark]) -> dict[str, int]:
+    def _channels(self, item: Item, marks: list[Interval]) -> dict[str, int]:
         """Most files say `1` throughout, and mean all of the audio. A call has a side on each channel."""
         names = {mark.channel for mark in marks}
         if item.channel is not None or not names <= set(_CHANNELS) or names == {"1"}:

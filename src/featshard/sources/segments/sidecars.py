@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
 from functools import cached_property
@@ -11,15 +12,12 @@ from featshard.errors import FeatshardError, suggest_path
 from featshard.sources.archives.paths import Inside, archive_of
 from featshard.sources.parsing import folders, text
 from featshard.sources.parsing.suffixes import media_stem
-from featshard.sources.report import Report
-from featshard.sources.segments import marks, textgrid
-from featshard.sources.segments.marks import Mark
+from featshard.sources.report import Report, place
 from featshard.sources.settings import SegmentSettings
+from featshard.timemarks import MANY_RECORDINGS, PARSERS, Interval, asr_json, textgrid
 
-SUFFIXES = (".stm", ".textgrid", ".vtt", ".srt", ".json", ".rttm")  # those that say most come first
-_COVER_MANY = (".stm", ".rttm")
 _LANGUAGE = re.compile(r"\.[a-z]{2,3}(-[\w-]+)?$")  # talk.en.vtt
-Found = tuple[Path, list[Mark]]
+Sidecar = tuple[Path, list[Interval]]
 
 
 class Sidecars:
@@ -36,33 +34,40 @@ class Sidecars:
         self._in_folder = functools.lru_cache(16)(self._by_stem)
         self._read = functools.lru_cache(4)(self._read_file)
         self._asked: set[tuple[Path, str]] = set()
+        self._reported: set[Path] = set()
 
-    def of(self, audio: str) -> Found | None:
+    def of(self, audio: str) -> Sidecar | None:
+        """Return a recording's marks. Where it has none, the report says why."""
         path = Inside(audio) if archive_of(audio) else Path(audio)
-        stem = folders.composed(media_stem(path.name) or path.stem)
+        stem, cause = _stem(media_stem(path.name) or path.stem, bare=True), "no file has its time marks"
         beside = [] if self._settings.path else self._in_folder(path.parent).get(stem, [])
         for file in beside or _nearest(self._anywhere.get(stem, []), path):
-            if file.suffix.lower() == ".json" and not self._has_marks(file):
+            if _kind(file.name) == ".json" and not asr_json.has_marks(
+                text.document(file, self._report.trial())
+            ):
+                cause = f"{file.name} has no time marks in a form that featshard knows, nor has another file"
                 continue
-            found = self._read(file)
-            named = {_stem(mark.recording) for mark in found}
-            return file, found if len(named) < 2 else [
-                mark for mark in found if _stem(mark.recording) == stem
-            ]
-        if not (covering := self._covering.get(stem)):
-            return None
-        self._asked.add((covering[0], stem))
-        return covering
+            marks = self._read(file, stem)
+            if len({_stem(mark.recording) for mark in marks}) > 1:
+                marks = [mark for mark in marks if _stem(mark.recording) == stem]
+            if marks:
+                return file, marks
+            cause = f"{file.name} has no marks for it"
+            break
+        else:
+            if covering := self._covering.get(stem):
+                self._asked.add((covering[0], stem))
+                return covering
+        self._report.left_out.add(f"{audio}: {cause}")
+        return None
 
     def report_the_rest(self) -> None:
         """Name the recordings that a file of many lists, and that the source does not have."""
         shared = {file for file, _ in self._asked}
-        for stem, (file, _) in self._covering.items() if shared else ():
+        for stem, (file, marks) in self._covering.items() if shared else ():
             if file in shared and (file, stem) not in self._asked:
-                self._report.left_out.add(f"{file}: the recording {stem!r} has no audio")
-
-    def _has_marks(self, file: Path) -> bool:
-        return bool(re.search(r'"(voice_activity|segments)"\s*:', text.document(file, self._report.trial())))
+                where = place(str(file), marks[0].line)
+                self._report.left_out.add(f"{where}: the recording {stem!r} has no audio")
 
     def _by_stem(self, folder: Path) -> dict[str, list[Path]]:
         return _by_stem([folder / name for name in folders.names_in(folder)])
@@ -72,47 +77,55 @@ class Sidecars:
         if self._top is None or not self._top.is_dir():
             return [self._top] if self._top else []
         listings = folders.walk(self._top, self._report.trial())
-        return [folder / name for folder, names in listings for name in names if _kind(name) in SUFFIXES]
+        return [folder / name for folder, names in listings for name in names if _kind(name) in PARSERS]
 
     @cached_property
     def _anywhere(self) -> dict[str, list[Path]]:
         return _by_stem(self._files)
 
     @cached_property
-    def _covering(self) -> dict[str, Found]:
-        found: dict[str, Found] = {}
-        for file in sorted(
-            (file for file in self._files if _kind(file.name) in _COVER_MANY), key=_preference
-        ):
-            for mark in self._read(file):
+    def _covering(self) -> dict[str, Sidecar]:
+        found: dict[str, Sidecar] = {}
+        files = (file for file in self._files if _kind(file.name) in MANY_RECORDINGS)
+        for file in sorted(files, key=_preference):
+            for mark in self._read(file, ""):
                 if (entry := found.setdefault(_stem(mark.recording), (file, [])))[0] is file:
                     entry[1].append(mark)
         return found
 
-    def _read_file(self, file: Path) -> list[Mark]:
-        kind = _kind(file.name)
-        if kind == ".textgrid":
-            return list(textgrid.read(file, self._settings.tier, self._report))
-        read = {".stm": marks.stm, ".rttm": marks.rttm, ".json": marks.from_json}.get(kind, marks.subtitles)
-        return list(read(file, self._report))
+    def _read_file(self, file: Path, recording: str) -> list[Interval]:
+        kind, report = _kind(file.name), self._report
+        most = math.inf if kind in MANY_RECORDINGS else text.MAX_DOCUMENT
+        parsed = PARSERS[kind](text.document(file, report, most), recording)
+        if kind == ".textgrid" and not parsed.problems:
+            textgrid.choose_tiers(parsed, self._settings.tier)
+        if file not in self._reported:  # it may be read for its own name, and again for others
+            self._reported.add(file)
+            report.filtered.update(parsed.left_out)
+            for line, cause in parsed.problems:
+                report.problem(file, line, cause)
+            for topic, warning in parsed.warnings.items():
+                report.note(f"in {file}, {warning}", topic)
+        return [mark for mark in parsed.intervals if mark.text or mark.tier is None]
 
 
 def _kind(name: str) -> str:
     return f".{name.rpartition('.')[2].lower()}"  # Kaldi's recipes call theirs just `stm` and `rttm`
 
 
-def _stem(recording: str) -> str:
+def _stem(recording: str, bare: bool = False) -> str:
+    """Return a recording's name as a line of fields would give it. `bare`: it has no suffix."""
     name = recording.rpartition("/")[2]
-    return folders.composed(media_stem(name) or name)
+    return " ".join(folders.composed(name if bare else media_stem(name) or name).split())
 
 
 def _preference(file: Path) -> int:
-    return SUFFIXES.index(_kind(file.name))
+    return list(PARSERS).index(_kind(file.name))
 
 
 def _by_stem(files: list[Path]) -> dict[str, list[Path]]:
     found = defaultdict(list)
-    ordered = sorted((file for file in files if _kind(file.name) in SUFFIXES), key=_preference)
+    ordered = sorted((file for file in files if _kind(file.name) in PARSERS), key=_preference)
     for file in ordered:
         found[_stem(file.stem)].append(file)
     for file in ordered:
