@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from featshard.format import centroids
+from featshard.format import centroids, marks
 from featshard.format.reader import Place, Reader, reopen
 from featshard.format.statistics import mean_and_variance
 from featshard.util.extras import optional
@@ -51,20 +51,25 @@ class Store:
 
     def read(
         self, key: str | SupportsIndex, feature: str, start: float = 0.0, duration: float | None = None
-    ) -> np.ndarray:
-        """Return an item's frames from `start` for `duration` seconds, or up to its end if that is sooner."""
+    ) -> Any:
+        """Return an item's frames from `start` for `duration` seconds, or up to its end if that is sooner.
+
+        Marks are cut to that span, and timed from its start.
+        """
         item = self._reader.lookup(key)
         layout = self._reader.layout(feature)
         if start == 0 and duration is None:
-            return self._reader.read_whole(item.row, layout)
-        hop, rate = layout.hop, layout.sample_rate
-        if hop is None or rate is None:
+            return self._reader.read_value(item.row, layout)
+        hop, rate = layout.hop or 0, layout.sample_rate or 0
+        if not (hop and rate) and layout.kind != "marks":
             raise ValueError(f"{feature!r} has no time axis, so it cannot be read by `start` and `duration`")
         if not 0 <= start <= item.row.duration or not (duration is None or 0 <= duration < math.inf):
             raise ValueError(
                 f"start={start}, duration={duration} lies outside {item['id']!r}, "
                 f"which lasts {item.row.duration:.3f} s"
             )
+        if layout.kind == "marks":
+            return marks.within(item[feature], start, math.inf if duration is None else duration)
         frames = item.row.frames(layout.column)
         first = min(frames, int((round(start * rate) + hop // 2) // hop))
         count = frames if duration is None else int((round(duration * rate) + hop // 2) // hop)
@@ -77,6 +82,8 @@ class Store:
         `source_feat_offsets` the first row of each, and `source_ids` their ids.
         """
         layout = self._reader.layout(feature)
+        if not layout.is_array:
+            raise ValueError(f"{feature!r} holds {layout.kind}, and only arrays can be concatenated")
         if isinstance(ids, str) or len(ids) == 0 or len(ids) != len(offsets):
             raise ValueError(f"give a list of ids and one offset for each; got {ids!r} and {offsets!r}")
         if not all(map(math.isfinite, offsets)):

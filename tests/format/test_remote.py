@@ -1,30 +1,27 @@
 """Stores behind URLs: on a real S3 server, and over plain HTTP. The local store is the reference."""
 
-import contextlib
 import json
-import pathlib
 import pickle
-import re
-import runpy
 import shutil
 import socket
 import threading
 import traceback
 from unittest import mock
 
-import fsspec
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Project, flip_bit
+from helpers import Project, flip_bit
 from http_server import serving
 from hypothesis import given
 from hypothesis import strategies as st
+from s3_server import s3_options
 from training_helpers import SMALL_STORE, assert_same, varied_store
 
 import featshard
 from featshard import FeatshardError
 from featshard.cli import main
+from featshard.export.push import push
 from featshard.format import remote_index, retry, signed
 
 SECRET = "hunter2-secret"
@@ -48,14 +45,9 @@ def server(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def s3(local, tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS's `weed` on the PATH, as an S3 server")
-    s3_server = runpy.run_path(ROOT / "benchmarks/seaweed.py")["s3_server"]
-    with s3_server(tmp_path_factory.mktemp("s3") / "server") as options:
-        _, copying = re.findall(r"```python\n(.*?)```", (ROOT / "docs/object-storage.md").read_text(), re.S)
-        with contextlib.chdir(local.path.parents[1]):
-            exec(copying, {"fsspec": fsspec, "pathlib": pathlib, "options": options})
+def s3(local):
+    with s3_options() as options:
+        push(local.path, "s3://bucket/train")
         yield options
 
 
@@ -200,7 +192,7 @@ def test_bytes_spoilt_on_the_way_are_fetched_again_and_a_damaged_copy_is_named(s
     assert_same(featshard.loader(store, max_items=40), featshard.loader(SMALL_STORE, max_items=40))
     flip_bit(server.folder / "train/fbank/000000.tar", 512 + 140)
     for read in (lambda: store["u0"]["fbank"], lambda: list(featshard.loader(store, max_items=9, crop=0.1))):
-        with pytest.raises(FeatshardError, match=r"000000\.tar: item 'u0' is damaged.*copy it again"):
+        with pytest.raises(FeatshardError, match=r"000000\.tar: item 'u0' is damaged.*push --verify"):
             read()
     (server.folder / "train/fbank/000001.tar").unlink()
     with pytest.raises(FeatshardError, match=r"000001\.tar is missing"):
@@ -269,7 +261,7 @@ def test_a_server_that_is_down_and_an_unknown_protocol_are_explained(monkeypatch
 
 
 @pytest.mark.parametrize(
-    "command", [["show"], ["verify"], ["report", "out"], ["export", "out", "--format=hdf5"]]
+    "command", [["show"], ["verify"], ["push", "out"], ["report", "out"], ["export", "out", "--format=hdf5"]]
 )
 def test_commands_refuse_a_url(server, command, capsys):
     with pytest.raises(SystemExit):

@@ -92,11 +92,29 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("store", type=_store_folder)
     export.add_argument("out", type=Path, help="the folder to write")
     export.add_argument(
-        "--format", required=True, choices=["shar", "hdf5", "webdataset", "jasper", "kaldi", "fairseq"]
+        "--format",
+        required=True,
+        choices=["parquet", "shar", "hdf5", "webdataset", "jasper", "kaldi", "fairseq"],
     )
     export.add_argument("--features", nargs="+", metavar="NAME", help="just these; by default, all")
     export.add_argument("--overwrite", action="store_true", help="replace the files of an earlier export")
     export.set_defaults(command=_export)
+
+    push = add(
+        "push",
+        "Copy a store to a URL or a folder, sending only what it lacks.",
+        "results/train s3://bucket/train",
+    )
+    push.add_argument("store", type=_store_folder)
+    push.add_argument("url", help="any fsspec URL, or a folder; a store that is there is replaced")
+    push.add_argument("-n", "--dry-run", action="store_true", help="only say what would be sent and deleted")
+    push.add_argument(
+        "--verify", action="store_true", help="reread all that is there, and resend what is damaged"
+    )
+    push.add_argument(
+        "--overwrite", action="store_true", help="replace another program's files of the same names"
+    )
+    push.set_defaults(command=_push)
     return parser
 
 
@@ -202,4 +220,12 @@ def _export(arguments: argparse.Namespace) -> int:
     from featshard.export import export
 
     print(export(arguments.store, arguments.out, arguments.format, arguments.features, arguments.overwrite))
+    return 0
+
+
+def _push(arguments: argparse.Namespace) -> int:
+    from featshard.export.push import push
+
+    options = {name: getattr(arguments, name) for name in ("dry_run", "verify", "overwrite")}
+    print(push(arguments.store, arguments.url, **options))
     return 0

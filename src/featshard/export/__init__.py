@@ -7,6 +7,8 @@ from pathlib import Path
 from featshard.errors import FeatshardError, plural
 from featshard.store import Store, reader_of
 
+_ARRAYS_ONLY = ("jasper", "fairseq")
+
 
 def export(path: Path, out: Path, kind: str, features: Sequence[str] | None, overwrite: bool) -> str:
     """Write the export, and return what to tell the user."""
@@ -19,5 +21,12 @@ def export(path: Path, out: Path, kind: str, features: Sequence[str] | None, ove
         raise FeatshardError(f"{out} lies inside the store, which runs rewrite. Choose a folder outside it.")
     if out.exists() and not out.is_dir():
         raise FeatshardError(f"{out} is a file. Give a folder to export into.")
+    homeless = [
+        name for name in chosen if kind in _ARRAYS_ONLY and not reader_of(store).layout(name).is_array
+    ]
+    no_place = f"--format {kind} has no place for text or time marks"
+    if homeless and features:
+        raise FeatshardError(f"{no_place}, such as {homeless[0]!r}. Leave it out, or use --format parquet.")
     notes = importlib.import_module(f"{__name__}.{kind}").write(store, out, chosen, overwrite)
+    notes += [f"{name} is left out: {no_place}" for name in homeless]
     return "\n".join([f"Exported {plural(len(store), 'item')} to {out}", *notes])

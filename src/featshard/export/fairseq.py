@@ -122,7 +122,7 @@ def _unit_feature(store: Store, features: Sequence[str]) -> str:
     found = [
         each.name
         for each in layouts
-        if each.dtype.kind in "iu" and each.varies and each.fixed_shape in ((), (1,))
+        if each.is_array and each.dtype.kind in "iu" and each.varies and each.fixed_shape in ((), (1,))
         if not (each.name.endswith(_RUNS) and each.name.removesuffix(_RUNS) in store.features)
     ]
     if not found:

@@ -1,4 +1,4 @@
-"""One HDF5 file per feature with a dataset per item, and the items' metadata as JSON Lines."""
+"""One HDF5 file per feature with a dataset per item, and metadata, text and marks as JSON Lines."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ import msgspec
 
 from featshard.errors import plural
 from featshard.export.output import name_of, shards, staged
-from featshard.store import Store
+from featshard.store import Store, reader_of
 from featshard.util.extras import optional
 
 _ATTRIBUTES = ("frame_shift", "hop", "sample_rate", "pad_value", "extractor")
@@ -18,6 +18,8 @@ _ATTRIBUTES = ("frame_shift", "hop", "sample_rate", "pad_value", "extractor")
 
 def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> list[str]:
     h5py = optional("h5py", "hdf5", "--format hdf5")
+    listed = [name for name in features if not reader_of(store).layout(name).is_array]
+    features = [name for name in features if name not in listed]
     names = ["items.jsonl", *(f"{name}.h5" for name in features)]
     escaped = 0
     with staged(out, "|".join(map(re.escape, names)), overwrite) as folder, ExitStack() as stack:
@@ -31,5 +33,6 @@ def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> 
             escaped += key != item["id"]
             for name, file in files.items():
                 file.create_dataset(key, data=item[name], track_times=False)
-            listing.write(msgspec.json.encode(item.metadata) + b"\n")
-    return [f"Percent-encoded {plural(escaped, 'id')} that HDF5 would take for paths"] if escaped else []
+            listing.write(msgspec.json.encode(item.metadata | {name: item[name] for name in listed}) + b"\n")
+    notes = [f"{name} is in {names[0]}" for name in listed]
+    return notes + [f"Percent-encoded {plural(escaped, 'id')} that HDF5 would take for paths"] * bool(escaped)

@@ -1,4 +1,4 @@
-"""A Kaldi data folder: `feats.scp` with its arks, tokens as text, and the tables that go with them."""
+"""A Kaldi data folder: `feats.scp` with its arks, tokens and text as tables, and time marks as CTM."""
 
 import itertools
 import math
@@ -6,17 +6,18 @@ import os
 import re
 import struct
 from array import array as compact
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 from urllib.parse import quote
 
 import numpy as np
 
 from featshard.errors import FeatshardError, plural
 from featshard.export.output import shards, staged, token_lines
+from featshard.format.marks import Mark
 from featshard.format.reader import Layout, StoredItem
 from featshard.store import Store, reader_of
 
@@ -59,8 +60,12 @@ class _Table:
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch, self._ends = scratch, compact("q", [0])
 
-    def add(self, key: str, value: str) -> None:
-        self._ends.append(self._ends[-1] + self._scratch.write(f"{key} {value}".rstrip().encode() + b"\n"))
+    def add(self, key: str, values: str | Sequence[str]) -> None:
+        """Add an item's line, or any number of them."""
+        lines = [
+            f"{key} {value}".rstrip() + "\n" for value in ([values] if isinstance(values, str) else values)
+        ]
+        self._ends.append(self._ends[-1] + self._scratch.write("".join(lines).encode()))
 
     def save(self, path: Path, order: Iterable[int]) -> None:
         self._scratch.flush()
@@ -85,11 +90,11 @@ def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> 
         for item in itertools.chain.from_iterable(shards(store)):
             key = _key(item["id"])
             escaped += key != item["id"]
-            values = _descriptions(item, key, main)
+            values: dict[str, str | list[str]] = {**_descriptions(item, key, main)}
             values |= {f"{ark.stem}.scp": ark.add(key, item[name]) for name, ark in arks.items()}
             for layout in layouts:
                 if layout.name not in arks:
-                    values |= _token_files(layout.name, item[layout.name])
+                    values |= _text_files(layout, item[layout.name])
             for name, value in values.items():
                 if name not in tables:
                     tables[name] = _Table(stack.enter_context(TemporaryFile(dir=folder)))
@@ -118,7 +123,7 @@ def _main_feature(floats: Sequence[Layout]) -> Layout | None:
 
 def _pattern(store: Store) -> str:
     stems = "|".join(map(re.escape, [_MAIN, *store.features]))
-    return "|".join([*_TABLES, rf"({stems})(\.\d+)?\.(scp|ark|txt)"])
+    return "|".join([*_TABLES, rf"({stems})(\.\d+)?\.(scp|ark|txt|ctm)"])
 
 
 def _key(name: str) -> str:
@@ -135,11 +140,20 @@ def _descriptions(item: StoredItem, key: str, main: Layout | None) -> dict[str, 
     return values | ({"utt2num_frames": str(item.row.frames(main.column))} if main and main.varies else {})
 
 
-def _token_files(name: str, tokens: np.ndarray) -> dict[str, str]:
-    lines = token_lines(tokens)
+def _text_files(layout: Layout, value: Any) -> Mapping[str, str | list[str]]:
+    name = layout.name
+    if layout.kind == "marks":
+        return {f"{name}.ctm": list(map(_ctm_line, value))}
+    lines = [" ".join(value.split())] if layout.kind == "text" else token_lines(value)
     if len(lines) == 1:
         return {f"{name}.txt": lines[0]}
     return {f"{name}.{codebook}.txt": line for codebook, line in enumerate(lines)}
+
+
+def _ctm_line(mark: Mark) -> str:
+    """Return all after the key: the channel, the start, the duration, one word and perhaps a score."""
+    score = f" {mark['score']}" if "score" in mark else ""
+    return f"1 {mark['start']:.6f} {mark['end'] - mark['start']:.6f} {_key(mark['label']) or '<eps>'}{score}"
 
 
 def _write_speakers(folder: Path) -> None:

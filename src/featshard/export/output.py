@@ -1,6 +1,7 @@
 """What the formats share: a folder that is filled only on success, shards, tar members and names."""
 
 import io
+import itertools
 import math
 import re
 import shutil
@@ -14,8 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from featshard.errors import FeatshardError
-from featshard.format.reader import StoredItem
+from featshard.format.reader import Reader, StoredItem
 from featshard.store import Store, reader_of
+
+_ITEMS_PER_REPORT = 100_000
 
 
 @contextmanager
@@ -35,11 +38,15 @@ def staged(out: Path, pattern: str, overwrite: bool) -> Iterator[Path]:
 
 def shards(store: Store) -> Iterator[Iterator[StoredItem]]:
     """Yield the items of each shard, and report progress on a large store."""
-    ends = reader_of(store).shard_ends
-    for number, (first, end) in enumerate(zip([0, *ends], ends, strict=False), 1):
-        yield map(reader_of(store).at, range(first, end))
-        if number % 100 == 0:
-            print(f"{number:,} of {len(ends):,} shards exported", file=sys.stderr)
+    reader = reader_of(store)
+    for first, end in itertools.pairwise([0, *reader.shard_ends]):
+        yield map(reader.at, range(first, end))
+        report_progress(reader, first, end)
+
+
+def report_progress(reader: Reader, before: int, done: int) -> None:
+    if before // _ITEMS_PER_REPORT < done // _ITEMS_PER_REPORT:
+        print(f"{done:,} of {len(reader):,} items exported", file=sys.stderr)
 
 
 def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:

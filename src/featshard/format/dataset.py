@@ -10,7 +10,7 @@ from featshard.format.fetch import Folder, LocalFolder
 from featshard.format.index import require_known_format
 
 DATASET_FILE = "dataset.yaml"
-_URL_WAY_OUT = "Check that the URL names one source's folder, and that the whole store was copied there."
+_URL_WAY_OUT = "Check that the URL names one source's folder, and that `featshard push` has finished."
 
 
 def read_dataset_file(store: Path | Folder) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from featshard.errors import ShardError
 from featshard.util.files import OpenFile
 
 Buffer = Any  # writable and contiguous: a bytearray, a memoryview or an array
-OPEN_AGAIN = "If a run is updating the store, open it again afterwards; else run the workflow."
+OPEN_AGAIN = "If a run or a push is updating the store, open it again afterwards; else run the workflow."
 _ADVICE_SIZE = 1 << 20  # Linux cuts each request down to the device's read-ahead size
 
 
@@ -72,6 +72,11 @@ class LocalFile(OpenFile):
             super().__init__(path)
         except OSError as error:
             raise _explained(error, path) from None
+
+    @property
+    def stable_path(self) -> Path:
+        """A name for these very bytes, for libraries that take no open file. It lasts while this is open."""
+        return Path(f"/proc/self/fd/{self._descriptor}")
 
     def read(self, offset: int, size: int) -> bytes:
         try:

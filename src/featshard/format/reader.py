@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+import msgspec
 import numpy as np
 
 from featshard.errors import FeatshardError, ShardError, suggest
@@ -21,9 +22,11 @@ from featshard.format.dataset import read_dataset_file
 from featshard.format.fetch import OPEN_AGAIN, Buffer, File, Folder, LocalFolder, Replaced, changed
 from featshard.format.index import INDEX_FILE, Index, Row, Rows
 from featshard.format.layout import Layout
+from featshard.format.manifest import MANIFEST_FILE
 from featshard.format.remote import RemoteFolder
 from featshard.format.remote_index import RemoteIndex
 from featshard.format.tar import Tar, tar_path
+from featshard.format.validation import VALIDATION_FILE, Validation
 from featshard.util.files import checksum
 
 Place = str | os.PathLike[str] | Folder
@@ -41,7 +44,9 @@ class Reader:
         try:
             self.index = (RemoteIndex if self.folder.is_remote else Index)(self.folder.open(INDEX_FILE))
         except FileNotFoundError as error:
-            raise FeatshardError(f"{error.filename} is missing. Run the workflow to rebuild it.") from None
+            raise FeatshardError(
+                f"{error.filename} is missing. Run the workflow to rebuild it; if this is a copy, push again."
+            ) from None
         dataset = self.index.dataset
         self._columns = dataset["columns"]
         self.layouts = {
@@ -109,7 +114,20 @@ class Reader:
 
     def read_file(self, name: str) -> bytes:
         """Return a small file of the store's folder. A missing one gives FileNotFoundError."""
-        return self.folder.read(name)
+        data = self.folder.read(name)
+        if name == MANIFEST_FILE and self.folder.is_remote:
+            self._confirm_manifest()
+        return data
+
+    def _confirm_manifest(self) -> None:
+        """A push sends validation.json before the manifest: while that is old, the manifest is too."""
+        with suppress(FileNotFoundError, msgspec.DecodeError):  # a copy that was made by hand may lack it
+            listed = msgspec.json.decode(self.folder.read(VALIDATION_FILE), type=Validation).tars
+            header = self.index.header
+            if {
+                name: list(map(tars.get, header.shards)) for name, tars in listed.items()
+            } != header.identities:
+                raise changed(f"{self.path}/{MANIFEST_FILE}")
 
     def shard_end(self, position: int) -> int:
         """Return the first position after the shard of this one."""
@@ -128,7 +146,7 @@ class Reader:
                 raise
             identity = self.index.header.identities[feature][place]
             public, recipe = (
-                self.path / self._tar_name(feature, place),
+                self.path / self.tar_name(feature, place),
                 self.info["features"][feature]["recipe"],
             )
             for path in staging.other_places(public, recipe, identity):
@@ -143,7 +161,7 @@ class Reader:
             raise
 
     def _open_public_tar(self, feature: str, place: int) -> Tar:
-        name = self._tar_name(feature, place)
+        name = self.tar_name(feature, place)
         try:
             tar = Tar(self.folder.open(name))
         except FileNotFoundError:
@@ -156,7 +174,7 @@ class Reader:
             raise ShardError(f"{tar.path} has changed since this index was written. {OPEN_AGAIN}")
         return tar
 
-    def _tar_name(self, feature: str, place: int) -> str:
+    def tar_name(self, feature: str, place: int) -> str:
         return tar_path(Path(feature), self.index.header.shards[place]).as_posix()
 
     def tar(self, position: int, feature: str) -> File:
@@ -168,7 +186,7 @@ class Reader:
         place = bisect.bisect_right(self.shard_ends, position)
         if (tar := self._tars.get((feature, place))) is None:
             if self.folder.is_remote:
-                tar = self.folder.open(self._tar_name(feature, place))
+                tar = self.folder.open(self.tar_name(feature, place))
                 return self._tars.setdefault((feature, place), tar)
             self._tars[feature, place] = tar = self.open_tar(feature, place).file
             _opened.append((weakref.ref(self), (feature, place)))
@@ -233,7 +251,7 @@ class Reader:
         way_out = "Run `featshard verify` on the store, and then the workflow, to repair it."
         if self.folder.is_remote:
             self._confirm_tar(row, layout)
-            way_out = "Run `featshard verify` on the store that it was copied from, and copy it again."
+            way_out = "Copy it again, with `featshard push --verify`."
         return ShardError(
             f"{self.tar(row.position, layout.name).path}: item {self.at(row.position)['id']!r} is damaged. "
             f"{way_out}"

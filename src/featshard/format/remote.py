@@ -132,6 +132,8 @@ class RemoteFolder:
             return FileNotFoundError(2, "No such file", where)
         if isinstance(error, FeatshardError):
             return error
+        if getattr(error, "errno", None) in retry.NO_ROOM:
+            return FeatshardError(f"{where} could not be {action}: {cause}. Make room, and try again.")
         if retry.is_transient(error):
             return FeatshardError(
                 f"{where} could not be {action} in {failure.tries} tries over {units.span(failure.seconds)}: "
@@ -179,10 +181,10 @@ class RemoteFile:
 
     modified = 0
 
-    def __init__(self, folder: RemoteFolder, name: str) -> None:
+    def __init__(self, folder: RemoteFolder, name: str, size: int | None = None) -> None:
         self._folder, self._name = folder, name
         self.path = f"{folder.path}/{name}"
-        self._size: int | None = None
+        self._size = size
 
     @property
     def size(self) -> int:

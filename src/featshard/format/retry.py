@@ -1,6 +1,7 @@
 """Which failures of a request are worth another try, and how long to wait for it."""
 
 import concurrent.futures.thread  # noqa: F401 - its exit hook must be registered before ours, to run after it
+import errno
 import json
 import logging
 import os
@@ -21,7 +22,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 20.0  # seconds; it is random, and doubles w
 _TRIES_FOR_A_NEW_SERVER = 8  # one that has never answered is more likely mistyped than down
 _WARN_AFTER_SECONDS, _WARN_EVERY_SECONDS = 10, 60
 _POLL_SECONDS = 0.2
-_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505, 507}
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 T = TypeVar("T")
 _next_warning = 0.0
 
@@ -154,6 +156,8 @@ def is_transient(error: BaseException) -> bool:
         return status in _TRANSIENT_STATUSES
     if isinstance(error, json.JSONDecodeError):  # a listing that was cut short
         return True
+    if getattr(error, "errno", None) in NO_ROOM:
+        return False
     permanent = (PermissionError, ValueError, TypeError, LookupError, ImportError, NotImplementedError)
     is_about_keys = "Credentials" in type(error).__name__
     is_ours = isinstance(error, FeatshardError | CancelledError) or not isinstance(error, Exception)

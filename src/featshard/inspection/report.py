@@ -36,6 +36,7 @@ def write_report(store: Store, path: Path) -> None:
         info=store.info,
         quantiles=np.percentile(seconds, [0, 50, 95, 100]),
         durations=plots.histogram(seconds, "seconds", "items"),
+        texts=survey.present_features(store, "text"),
         missing=summary.missing_text(store),
         values={name: values.describe(store, name, store.info["features"][name]) for name in present},
         samples=[(item, plots.of_item(store, item), _playable(store, item)) for item in items],

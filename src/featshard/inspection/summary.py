@@ -3,23 +3,28 @@
 import difflib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from featshard.errors import FeatshardError, Problems, plural
+from featshard.format.encodings import encoding_for
 from featshard.format.manifest import open_manifest
+from featshard.format.marks import Mark
 from featshard.format.validation import VALIDATION_FILE, Remark, read_validation
 from featshard.inspection.survey import present_features
-from featshard.store import Store
+from featshard.store import Store, reader_of
 from featshard.util import units
 
 _IDS_SEARCHED = 100_000  # for a near miss
+_MARKS_SHOWN = 50
 
 
 def shape_text(entry: Mapping[str, Any]) -> str:
+    if (kind := encoding_for(entry).kind) != "array":
+        return "text" if kind == "text" else "time marks"
     return (
         f"{entry['dtype']} ({', '.join('frames' if size is None else str(size) for size in entry['shape'])})"
     )
@@ -79,13 +84,26 @@ def find(store: Store, item_id: str) -> Mapping[str, Any]:
 
 
 def of_item(store: Store, item: Mapping[str, Any]) -> str:
-    values = {name: item[name] for name in item if name not in store.features}
-    lines = [
-        f"{name}: {value if isinstance(value, str) and value.isprintable() else repr(value)}"
-        for name, value in values.items()
-    ]
-    lines += [f"{name}: {', '.join(_facts_of(item[name]))}" for name in present_features(store)]
+    lines = [f"{name}: {_printable(item[name])}" for name in item if name not in store.features]
+    for name in present_features(store):
+        kind, value = reader_of(store).layout(name).kind, item[name]
+        if kind == "marks":
+            lines += [f"{name}: {plural(len(value), 'mark')}", *_mark_lines(value)]
+        else:
+            lines.append(f"{name}: {_printable(value) if kind == 'text' else ', '.join(_facts_of(value))}")
     return "\n".join(filter(None, [*lines, missing_text(store)]))
+
+
+def _printable(value: object) -> str:
+    return value if isinstance(value, str) and value.isprintable() else repr(value)
+
+
+def _mark_lines(marks: Sequence[Mark]) -> Iterator[str]:
+    for mark in marks[:_MARKS_SHOWN]:
+        score = f", score {mark['score']:.4g}" if "score" in mark else ""
+        yield f"  {mark['start']:.3f} to {mark['end']:.3f} s: {mark['label']!r}{score}"
+    if len(marks) > _MARKS_SHOWN:
+        yield f"  ... and {len(marks) - _MARKS_SHOWN:,} more"
 
 
 def _facts_of(array: np.ndarray) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from featshard.format.encodings import Kind
 from featshard.format.tar import Entry
 from featshard.store import Store, reader_of
 
@@ -29,9 +30,12 @@ class Outliers:
         self.worst = sorted([*self.worst, (severity, item_id, measure, text)], reverse=True)[:SHOWN]
 
 
-def present_features(store: Store) -> list[str]:
+def present_features(store: Store, kind: Kind | None = None) -> list[str]:
     """A store may be copied without the folders of features that are not needed."""
-    return [name for name in store.features if not reader_of(store).lacks(name)]
+    reader = reader_of(store)
+    return [
+        name for name in store.features if kind in (None, reader.layout(name).kind) and not reader.lacks(name)
+    ]
 
 
 def durations(store: Store) -> np.ndarray:

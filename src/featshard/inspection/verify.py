@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from featshard.cache import check_tar
 from featshard.errors import FeatshardError
 from featshard.format import centroids, commit, staging
 from featshard.format.dataset import DATASET_FILE, read_dataset_file
 from featshard.format.index import INDEX_FILE, Header, Index
 from featshard.format.manifest import MANIFEST_FILE, Manifest
+from featshard.format.reread import reread
 from featshard.format.tar import Tar, damage_mark, tar_path
 from featshard.format.validation import VALIDATION_FILE, Validation, read_validation
 from featshard.util import streams
@@ -106,7 +106,7 @@ def _verify_tar(folders: Sequence[Path], shard: int, identity: str) -> Finding:
     )
     try:
         tar = Tar(tar_path(folder, shard))
-        check_tar.reread(tar, tar.table())
+        reread(tar, tar.table())
     except FeatshardError as error:
         finding = Finding(0, str(error))
         with suppress(OSError):

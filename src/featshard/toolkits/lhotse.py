@@ -9,10 +9,12 @@ from lhotse import AudioSource, CutSet, Features, MonoCut, Recording, Supervisio
 from lhotse.array import Array, TemporalArray, seconds_to_frames
 from lhotse.features.io import FeaturesReader, register_reader
 from lhotse.lazy import Dillable, LazyIteratorChain
+from lhotse.supervision import AlignmentItem
 from lhotse.utils import compute_num_frames
 
 from featshard.errors import FeatshardError
 from featshard.format.layout import Layout
+from featshard.format.marks import Mark
 from featshard.format.reader import Place, Reader, StoredItem
 
 __all__: list[str] = []
@@ -89,7 +91,9 @@ class _Cuts(Dillable):
 
     def __init__(self, store: Reader, features: Sequence[str]) -> None:
         self.store, self._path = store, _StorePath(store.path)
-        layouts = [store.layout(name) for name in features]
+        self._texts = [name for name in features if store.layout(name).kind == "text"]
+        self._marks = [name for name in features if store.layout(name).kind == "marks"]
+        layouts = [layout for layout in map(store.layout, features) if layout.is_array]
         self._entries = store.info["features"]
         audio = [layout for layout in layouts if self._entries[layout.name]["extractor"] == "audio"]
         matrices = [
@@ -120,14 +124,14 @@ class _Cuts(Dillable):
         return map(self.cut, map(self.store.at, range(len(self.store))))
 
     def cut(self, item: StoredItem) -> MonoCut:
-        extra = dict(item.metadata)
+        extra = item.metadata | {name: item[name] for name in self._texts}
         item_id, text, speaker, duration = map(extra.pop, ("id", "text", "speaker", "duration"))
         features = self._features(item, self.main) if self.main else None
         duration = features.duration if features else duration
         supervision = SupervisionSegment(
             item_id, item_id, 0.0, duration, text=text, speaker=speaker or None,
             language=extra.pop("language", None) or None, gender=extra.pop("gender", None) or None,
-            custom=extra or None,
+            custom=extra or None, alignment={name: _alignment(item[name]) for name in self._marks} or None,
         )  # fmt: skip
         return MonoCut(
             id=item_id,
@@ -178,6 +182,13 @@ class _Cuts(Dillable):
         if seconds_to_frames(duration, shift) < frames:
             shift = duration / frames  # or Lhotse would drop the last frame
         return TemporalArray(array, temporal_dim=0, frame_shift=shift, start=0.0)
+
+
+def _alignment(marks: Sequence[Mark]) -> list[AlignmentItem]:
+    return [
+        AlignmentItem(mark["label"], mark["start"], round(mark["end"] - mark["start"], 9), mark.get("score"))
+        for mark in marks
+    ]
 
 
 def _cut_set(store: Reader, features: Sequence[str]) -> CutSet:

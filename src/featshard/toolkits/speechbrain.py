@@ -17,11 +17,13 @@ class _Lookup:
     store: Reader
     feature: str
 
-    def __call__(self, item_id: str) -> torch.Tensor:
+    def __call__(self, item_id: str) -> Any:
         if (item := self.store.find(item_id)) is None:
             raise FeatshardError(
                 f"{self.store.path} has no item {item_id!r}. Extract it, or filter it out of the dataset."
             )
+        if not self.store.layout(self.feature).is_array:
+            return item[self.feature]
         tensor = torch.from_numpy(item[self.feature])
         return tensor if tensor.is_floating_point() else tensor.long()
 

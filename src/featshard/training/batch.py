@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from featshard.format import encodings, marks
+from featshard.format.layout import Layout
 from featshard.format.metadata import BASE_COLUMNS
 from featshard.store import Store, reader_of
 from featshard.training.crop import Crop
@@ -29,7 +31,7 @@ class Batcher:
         extra = sorted({name for store in stores for name in store.info["columns"]})
         self._columns = [*BASE_COLUMNS, *extra]
         keys = [*self._columns, *features]
-        keys += [f"{layout.name}_lengths" for layout in self.layouts[0] if layout.varies]
+        keys += [f"{layout.name}_lengths" for layout in self.layouts[0] if layout.is_array and layout.varies]
         keys += ["crop_start"] * bool(crop) + ["store_index"] * (len(stores) > 1)
         if twice := {key for key in keys if keys.count(key) > 1}:
             raise ValueError(
@@ -52,6 +54,10 @@ class Batcher:
             batch["crop_start"], frames = _cropped(self._crop, frames, seed, targets)
         for layout in self.layouts[0]:
             lengths, outs = frames[layout.name], targets.outs.setdefault(layout.name, [])
+            if not layout.is_array:
+                batch[layout.name] = [np.empty(length, np.uint8) for length in lengths]
+                outs += batch[layout.name]
+                continue
             dtype = np.dtype(np.int64) if layout.dtype.kind in "iu" else layout.dtype
             batch[layout.name] = array = memory.empty((len(stores), *layout.shape(max(lengths))), dtype)
             if layout.varies:
@@ -62,7 +68,7 @@ class Batcher:
         return batch
 
     def finish(self, batch: Batch, metadata: Sequence[Mapping[str, Any]]) -> Batch:
-        """Add the metadata and the padding."""
+        """Add the metadata and the padding, and decode text and marks."""
         for name in self._columns:
             batch[name] = [values.get(name) for values in metadata]
         batch["duration"] = np.array(batch["duration"], np.float64)
@@ -70,11 +76,20 @@ class Batcher:
             batch["duration"] = np.minimum(batch["duration"] - batch["crop_start"], self._crop.seconds)
         stores = batch["store_index"].tolist() if len(self.layouts) > 1 else [0] * len(metadata)
         for number, layout in enumerate(self.layouts[0]):
-            if layout.varies:
+            if not layout.is_array:
+                batch[layout.name] = self._unpacked(batch, layout)
+            elif layout.varies:
                 array = batch[layout.name]
                 for place, length in enumerate(batch[f"{layout.name}_lengths"].tolist()):
                     array[place, length:].fill(self.layouts[stores[place]][number].pad_value)
         return batch
+
+    def _unpacked(self, batch: Batch, layout: Layout) -> list[Any]:
+        values = [encodings.unpack(data, layout.kind) for data in batch[layout.name]]
+        if self._crop and layout.kind == "marks":
+            starts = batch["crop_start"].tolist()
+            return [marks.within(*pair, self._crop.seconds) for pair in zip(values, starts, strict=True)]
+        return values
 
 
 def _cropped(

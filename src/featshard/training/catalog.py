@@ -27,7 +27,7 @@ class Catalog:
     ) -> None:
         self._options = options
         layouts = _agreed_layouts(stores, options.features)
-        self._varying = next((layout for layout in layouts if layout.varies), None)
+        self._varying = next((layout for layout in layouts if layout.is_array and layout.varies), None)
         self._timed = next((layout for layout in layouts if layout.sample_rate), None)
         if options.max_frames and not self._varying:
             raise ValueError("`max_frames` needs a feature whose length varies. Use `max_items`.")
@@ -112,7 +112,8 @@ def _agreed_layouts(stores: Sequence[Store], features: Sequence[str]) -> list[La
         first = stores[0].info["features"][name]
         for store in stores[1:]:
             other = store.info["features"][name]
-            for key in ("dtype", "shape", "hop", "sample_rate"):
+            are_arrays = all(reader_of(each).layout(name).is_array for each in (stores[0], store))
+            for key in ("dtype", "shape", "hop", "sample_rate") if are_arrays else ("encoding",):
                 if first[key] != other[key]:
                     raise FeatshardError(
                         f"{name!r} has {key} {first[key]} in {stores[0].path} but {other[key]} in "
