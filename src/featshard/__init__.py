@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from featshard.errors import FeatshardError
 from featshard.util.bundle import SNAKEFILE
+from featshard.util.installation import missing_packages_explained
 
 if TYPE_CHECKING:
     from featshard.store import Store
@@ -47,7 +48,8 @@ def run(
 
     `config` is a path or a dict. `profile="slurm"` submits the jobs. `arguments` go to Snakemake.
     """
-    from featshard.workflow import child
+    with missing_packages_explained("featshard.run"):
+        from featshard.workflow import child
 
     return child.run(config, child.command_line(cores, profile, only, redo, arguments))
 

@@ -12,6 +12,7 @@ from featshard.format import centroids, marks
 from featshard.format.reader import Place, Reader, reopen
 from featshard.format.statistics import mean_and_variance
 from featshard.util.extras import optional
+from featshard.util.installation import missing_packages_explained
 
 if TYPE_CHECKING:
     from featshard.audio.spans import AudioSpan, SourceItems
@@ -107,7 +108,8 @@ class Store:
 
     @cached_property
     def _source_items(self) -> "SourceItems":
-        from featshard.audio.spans import SourceItems
+        with missing_packages_explained("`locate`"):
+            from featshard.audio.spans import SourceItems
 
         return SourceItems(self._reader)
 
@@ -123,7 +125,8 @@ class Store:
 
         `model=`, `kmeans=` and `extractor=` say where those files lie now. They must be unchanged.
         """
-        from featshard.features.inference import StoredExtractor  # reading alone needs none of the extractors
+        with missing_packages_explained("`extractor`"):
+            from featshard.features.inference import StoredExtractor
 
         entry = self.info["features"][self._reader.layout(feature).name]
         return StoredExtractor(feature, entry, device, paths, self._reader.read_file)

@@ -11,6 +11,7 @@ from featshard.errors import FeatshardError, explain, plural
 from featshard.format.address import is_url, without_secrets
 from featshard.store import Store
 from featshard.util import units
+from featshard.util.installation import missing_packages_explained
 
 _SELECTION = "a source, a feature, or SOURCE/FEATURE/SHARD; may be repeated"
 
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         parser.error(f"unknown arguments: {' '.join(rest)}")
     arguments.snakemake = rest
     try:
-        sys.exit(arguments.command(arguments))
+        with missing_packages_explained("this command"):
+            sys.exit(arguments.command(arguments))
     except (FeatshardError, OSError) as error:
         sys.exit(f"featshard: {explain(error)}")
     except KeyboardInterrupt:
