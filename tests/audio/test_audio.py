@@ -235,7 +235,7 @@ def test_a_long_mp3_is_decoded_once_and_outside_memory(project, monkeypatch):
     monkeypatch.setattr(ffmpeg, "decode", lambda file: calls.append(decode(file)) or calls[-1])
     pieces = [load(path, start=n * 0.005, duration=0.005).samples for n in range(1000)]
     assert_array_equal(np.concatenate(pieces), whole[:80_000])
-    assert [type(call[0]) for call in calls] == [long.Spool]
+    assert [type(call[0]) for call in calls] == [long.SampleBuffer]
 
 
 def test_samples_of_an_opus_file_count_at_its_own_rate(tmp_path):

@@ -157,8 +157,10 @@ def test_a_job_reads_each_row_group_once(project, monkeypatch, shuffle):
     table(project.folder / "a.parquet", 3)
     project.config |= {"shard_size": 6, "sources": {"train": {"path": "a.parquet", "shuffle": shuffle}}}
     project.config["features"]["wave"] = "audio"
-    groups, batches = Counter(), tables._Table.batches
-    monkeypatch.setattr(tables._Table, "batches", lambda *given: groups.update([given[2]]) or batches(*given))
+    groups, batches = Counter(), tables._TableFile.batches
+    monkeypatch.setattr(
+        tables._TableFile, "batches", lambda *given: groups.update([given[2]]) or batches(*given)
+    )
     store = project.build()
     assert groups == dict.fromkeys(range(4), 1)
     for number, wave in enumerate(WAVES):
@@ -167,8 +169,10 @@ def test_a_job_reads_each_row_group_once(project, monkeypatch, shuffle):
 
 def test_threads_spread_over_many_groups_read_each_once(tmp_path, monkeypatch):
     corpus = Corpus(table(tmp_path / "a.parquet", 2))
-    groups, batches = Counter(), tables._Table.batches
-    monkeypatch.setattr(tables._Table, "batches", lambda *given: groups.update([given[2]]) or batches(*given))
+    groups, batches = Counter(), tables._TableFile.batches
+    monkeypatch.setattr(
+        tables._TableFile, "batches", lambda *given: groups.update([given[2]]) or batches(*given)
+    )
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda item: audio.load(item, str(tmp_path)), corpus.items[::2] + corpus.items[1::2]))
     assert groups == dict.fromkeys(range(6), 1)

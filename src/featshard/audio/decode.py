@@ -28,8 +28,8 @@ _SHORTEN = b"embedded-shorten"
 _UNSUPPORTED = (4, 18)  # libsndfile's errors for a sound file that it cannot decode, such as FLAC of 20 bits
 
 
-class _Recording(NamedTuple):
-    frames: np.ndarray | long.Spool  # (samples, channels)
+class _Decoded(NamedTuple):
+    frames: np.ndarray | long.SampleBuffer  # (samples, channels)
     rate: int
     bits: int
     tolerance: float
@@ -38,7 +38,7 @@ class _Recording(NamedTuple):
 
 
 # What cannot be entered in the middle is decoded once for all its segments.
-_recordings: Recent[_Recording] = Recent(4)
+_recordings: Recent[_Decoded] = Recent(4)
 
 
 def read(item: Item, root: str) -> Audio:
@@ -87,7 +87,7 @@ def _read_seekable(file: BinaryIO, item: Item, root: str) -> Audio | None:
         return audio
 
 
-def _cut(recording: _Recording, first: int, count: int, item: Item) -> Audio:
+def _cut(recording: _Decoded, first: int, count: int, item: Item) -> Audio:
     frames, width = recording.frames, recording.frames.shape[1]
     if count * width > long.LONG:
         spans = list(long.spans(first, count, width))
@@ -231,21 +231,21 @@ def _next_frames(sound: soundfile.SoundFile, size: int, done: int, count: int) -
     return frames
 
 
-def _whole(item: Item, root: str) -> _Recording:
+def _whole(item: Item, root: str) -> _Decoded:
     if not item.start and item.duration is None and not (item.origin and item.origin.samples):
         return _decode_whole(item, root)
     key = (root, item.audio, item.origin and item.origin.place, files_stamp(audio_files(item), root))
     return _recordings.get(key, lambda: _decode_whole(item, root))
 
 
-def _decode_whole(item: Item, root: str) -> _Recording:
+def _decode_whole(item: Item, root: str) -> _Decoded:
     with open_audio(item, root) as file:
         with _seekable(file, whole=item.is_command) as sound:
             if sound:
-                spool, bits = long.Spool(), _BITS.get(sound.subtype, 16)
+                buffer, bits = long.SampleBuffer(), _BITS.get(sound.subtype, 16)
                 for block in _blocks(sound, 0, sound.frames):
-                    spool.add(block)
-                return _Recording(spool.finish(), sound.samplerate, bits, END_TOLERANCE, sound.samplerate)
+                    buffer.add(block)
+                return _Decoded(buffer.finish(), sound.samplerate, bits, END_TOLERANCE, sound.samplerate)
         from featshard.audio import ffmpeg  # PyAV takes 0.2 s to import
 
         head = headers.peek(file, 0, 1024)
@@ -259,7 +259,7 @@ def _decode_whole(item: Item, root: str) -> _Recording:
                 f"it is SPHERE compressed with shorten, and cannot be decoded ({error}); "
                 "convert it with `sph2pipe -f wav`"
             ) from None
-    return _Recording(frames, rate, bits, _LOSSY_END_TOLERANCE, headers.opus_rate(head) or rate, warnings)
+    return _Decoded(frames, rate, bits, _LOSSY_END_TOLERANCE, headers.opus_rate(head) or rate, warnings)
 
 
 def _in_seconds(item: Item, rate: int) -> Item:

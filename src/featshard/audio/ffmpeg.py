@@ -7,7 +7,7 @@ import av
 import numpy as np
 
 from featshard.audio import headers
-from featshard.audio.long import Spool
+from featshard.audio.long import SampleBuffer
 from featshard.errors import ItemError, plural
 
 # Audio containers only: FFmpeg also opens playlists, which make it read other files and hosts.
@@ -73,9 +73,9 @@ def _start_of(container: av.container.InputContainer) -> float:
     return (container.start_time or 0) / av.time_base
 
 
-def decode(file: BinaryIO) -> tuple[np.ndarray | Spool, int, int, tuple[str, ...]]:
+def decode(file: BinaryIO) -> tuple[np.ndarray | SampleBuffer, int, int, tuple[str, ...]]:
     """Return all samples, as float32 of shape (samples, channels), their rate and depth, and warnings."""
-    warnings, counted, spool = list[str](), headers.mp3_counts_its_frames(file), Spool()
+    warnings, counted, buffer = list[str](), headers.mp3_counts_its_frames(file), SampleBuffer()
     layout: tuple[int, int, str] | None = None
     with _open(file) as container:
         stated = (container.duration or 0) / av.time_base if counted else 0
@@ -89,15 +89,15 @@ def decode(file: BinaryIO) -> tuple[np.ndarray | Spool, int, int, tuple[str, ...
                 if frame.format.name.startswith("s64"):  # PyAV makes no array of them
                     raise ItemError("its samples are integers of 64 bits; convert it to FLAC")
                 block = _to_float(frame.to_ndarray())
-                spool.add(block.T if frame.format.is_planar else block.reshape(-1, channels), silence)
+                buffer.add(block.T if frame.format.is_planar else block.reshape(-1, channels), silence)
         except av.FFmpegError as error:
             raise ItemError(f"the audio file is corrupt or truncated ({error.strerror})") from None
-    if layout is None or not len(spool):
+    if layout is None or not len(buffer):
         raise ItemError("the audio has no samples")
     rate, _, kind = layout
-    if (seconds := len(spool) / rate) < stated - 0.5:
+    if (seconds := len(buffer) / rate) < stated - 0.5:
         warnings.append(f"its header says {stated:.3f} s, but it holds {seconds:.3f} s; it may be truncated")
-    return spool.finish(), rate, 24 if kind.startswith("s32") else 16, tuple(warnings)
+    return buffer.finish(), rate, 24 if kind.startswith("s32") else 16, tuple(warnings)
 
 
 def _timed(

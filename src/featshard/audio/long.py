@@ -43,7 +43,7 @@ class LongSamples:
         return self
 
 
-class Spool:
+class SampleBuffer:
     """Takes what a decoder gives that cannot seek. Once that is long, it lies under $TMPDIR."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Spool:
         self._file.seek(4 * silence * frames.shape[1], io.SEEK_CUR)
         self._file.write(frames.tobytes())
 
-    def finish(self) -> "np.ndarray | Spool":
+    def finish(self) -> "np.ndarray | SampleBuffer":
         if self._on_disk:
             self._file.flush()
             return self

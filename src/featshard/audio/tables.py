@@ -24,9 +24,9 @@ _KEPT_UNREAD, _KEPT_READ, _KEPT_BATCHES = 128 << 20, 8 << 20, 2
 
 _RATE = "sampl(e|ing)[_ ]?(rate|frequency)|sr|fs"
 
-_tables: Recent["_Table"] = Recent(2)
+_tables: Recent["_TableFile"] = Recent(2)
 # A job's threads are spread over several small groups. One that is used up makes way at once.
-_groups: Recent["_Group"] = Recent(2, _KEPT_UNREAD, lambda group: group.claim())
+_groups: Recent["_RowGroup"] = Recent(2, _KEPT_UNREAD, lambda group: group.claim())
 
 
 def read_cell(file: BinaryIO, origin: Origin, cell: Cell) -> bytes | str:
@@ -36,7 +36,7 @@ def read_cell(file: BinaryIO, origin: Origin, cell: Cell) -> bytes | str:
     try:
         group = _groups.get(
             (key, cell.column, cell.group),
-            lambda: _Group(_tables.get(key, lambda: _Table(path, origin)), cell.column, cell.group),
+            lambda: _RowGroup(_tables.get(key, lambda: _TableFile(path, origin)), cell.column, cell.group),
         )
         return _audio_of(group.row(cell.row))
     except (pa.ArrowException, OSError, IndexError, KeyError, StopIteration) as error:
@@ -110,7 +110,7 @@ def _clips(batch: Any, column: str) -> Any:
     return pa.StructArray.from_arrays([clips, rates], ["array", "sampling_rate"])
 
 
-class _Table:
+class _TableFile:
     def __init__(self, path: str, origin: Origin) -> None:
         self.lock = threading.Lock()
         if origin.zipped or origin.member:
@@ -157,8 +157,8 @@ class _Batch:
     unread: set[int]
 
 
-class _Group:
-    def __init__(self, table: _Table, column: str, number: int) -> None:
+class _RowGroup:
+    def __init__(self, table: _TableFile, column: str, number: int) -> None:
         self._table, self._column, self._number = table, column, number
         self._kept: deque[_Batch] = deque()
         self._batches: Iterator[Any] | None = None

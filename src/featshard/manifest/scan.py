@@ -38,9 +38,9 @@ from featshard.items import (
 from featshard.manifest import sampling
 from featshard.manifest.assign import Assigner, known_ids
 from featshard.sources import Located, SourceSettings, open_source
-from featshard.sources.accounting import Tally
-from featshard.sources.archives.catalogs import Catalogs
+from featshard.sources.archives.gzip_indexes import GzipIndexes
 from featshard.sources.report import place
+from featshard.sources.summary import Summarizer
 from featshard.util import units
 from featshard.util.files import digest
 
@@ -119,7 +119,7 @@ def scan(
         run.shard_size, () if resharded else known_ids(store, previous, run.shard_size), run.shard_hours
     )
     digests: dict[int, _ShardDigests] = defaultdict(_ShardDigests)
-    survey, sample, tally, all_hashes = ColumnSurvey(), sampling.Sample(), Tally(), bytearray()
+    survey, sample, tally, all_hashes = ColumnSurvey(), sampling.Sample(), Summarizer(), bytearray()
     longest = sampling.Longest()
 
     with _rare_collection(), ManifestWriter(spool) if spool else nullcontext() as writer:
@@ -160,7 +160,7 @@ def scan(
             causes += f" Left out:\n{reader.left_out.lines()}" if reader.left_out.count else ""
             raise FeatshardError(f"source {name!r}: {', '.join(settings.paths)} holds no items.{causes}")
 
-        catalogs, columns = reader.report.shared(Catalogs), survey.columns(count)
+        catalogs, columns = reader.report.shared(GzipIndexes), survey.columns(count)
         archives = digest(*catalogs.keys) if catalogs.keys else None
         source = Source(
             reader.root,

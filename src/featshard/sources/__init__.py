@@ -9,11 +9,11 @@ from featshard.format.manifest import Manifest
 from featshard.sources.report import Located, Report
 from featshard.sources.settings import SourceSettings
 
-__all__ = ["Located", "Reader", "SourceSettings", "open_source"]
+__all__ = ["Located", "OpenedSource", "SourceSettings", "open_source"]
 
 
 @dataclass
-class Reader:
+class OpenedSource:
     root: str  # where relative audio paths start
     items: Iterator[Located]  # in the same order on every machine
     report: Report  # whole once the items are read
@@ -35,17 +35,17 @@ class Reader:
         return self.report.notes
 
 
-def open_source(source: SourceSettings, problems: Problems, previous: Manifest | None = None) -> Reader:
+def open_source(source: SourceSettings, problems: Problems, previous: Manifest | None = None) -> OpenedSource:
     """Return a reader that adds what it cannot understand to `problems`, and goes on.
 
     `previous` spares it the inflating of archives that it has seen.
     """
-    from featshard.sources import parts, shaping  # jobs read no source, and import none of it
-    from featshard.sources.archives.catalogs import Catalogs
+    from featshard.sources import dispatch, shaping  # jobs read no source, and import none of it
+    from featshard.sources.archives.gzip_indexes import GzipIndexes
 
     report = Report(problems, source.encoding)
     report.cuts_at_marks = source.segments is not None and source.segments.by == "sidecar"
     report.stored_columns = previous.source.columns if previous else ()
-    report.shared(Catalogs).previous = previous
-    root, items = parts.read(source, report)
-    return Reader(root, shaping.apply(items, root, source, report), report)
+    report.shared(GzipIndexes).previous = previous
+    root, items = dispatch.read(source, report)
+    return OpenedSource(root, shaping.apply(items, root, source, report), report)

@@ -1,4 +1,4 @@
-"""Finds the own columns among a manifest's, by their usual names or by the source's `columns`."""
+"""Finds the standard columns among a manifest's, by their usual names or by the source's `columns`."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from featshard.errors import ItemError, suggest
 from featshard.sources.parsing.suffixes import media_stem
 from featshard.sources.report import Report
 
-OTHER_NAMES = {
+SYNONYMS = {
     "id": "utt_id uttid utterance_id utt key segment_id",
     "audio": "audio_path audio_file audio_filepath audio_filename path file filename file_name filepath "
     "file_path wav wav_path wav_file wav_filename",
@@ -20,7 +20,7 @@ OTHER_NAMES = {
     "duration": "dur",
     "channel": "",
 }
-_OWN_NAME = {other: own for own, others in OTHER_NAMES.items() for other in (own, *others.split())}
+_STANDARD_NAME = {other: own for own, others in SYNONYMS.items() for other in (own, *others.split())}
 # Such a column often only says where a clip once came from. It is taken where it completes a pair of times.
 _IN_SECONDS = r"_?(time|t|ts|s|secs?|seconds|time_?(s|secs?|seconds))?"
 _HALVES = {
@@ -39,7 +39,7 @@ def plain(name: str) -> str:
 
 def has_audio(names: Iterable[str], given: Mapping[str, str | None]) -> bool:
     return any(
-        _OWN_NAME.get(plain(name)) == "audio" or plain(name) == plain(given.get("audio") or "audio")
+        _STANDARD_NAME.get(plain(name)) == "audio" or plain(name) == plain(given.get("audio") or "audio")
         for name in names
     )
 
@@ -51,7 +51,7 @@ def audio_advice(row: Mapping[str, Any]) -> str:
     return f"name the column with `columns: {{audio: {found}}}`"
 
 
-class Columns:
+class ColumnMap:
     def __init__(self, given: Mapping[str, str | None], report: Report) -> None:
         self._given, self._report = given, report
         self._also_carried: set[str] = set()
@@ -74,7 +74,7 @@ class Columns:
 
     def _names_for(self, names: tuple[str, ...]) -> list[str]:
         chosen: dict[str, str] = {}
-        for own in OTHER_NAMES:
+        for own in SYNONYMS:
             found = self._candidates(own, names)
             if len(found) > 1:
                 raise ItemError(
@@ -86,12 +86,12 @@ class Columns:
         # featshard 0.1 only carried these, and a program may read them from its store by that name.
         self._also_carried.update(name for name in second if name in self._report.stored_columns)
         self._report.took(**{own: name for name, own in chosen.items()})
-        return [chosen.get(name) or (f"original_{name}" if name in OTHER_NAMES else name) for name in names]
+        return [chosen.get(name) or (f"original_{name}" if name in SYNONYMS else name) for name in names]
 
     def _second_choices(self, names: tuple[str, ...], chosen: dict[str, str]) -> dict[str, str]:
         free = {plain(name): name for name in names if name not in chosen}
         known = {own: name for name, own in chosen.items()}
-        lacking = [own for own in OTHER_NAMES if own not in known and own not in self._given]
+        lacking = [own for own in SYNONYMS if own not in known and own not in self._given]
         more = {free["txt"]: "text"} if "text" in lacking and "txt" in free else {}
         if (
             "end" in lacking
@@ -122,4 +122,4 @@ class Columns:
         if own in free:
             return [own]
         exact = [name for name in free if plain(name) == own]
-        return exact or [name for name in free if _OWN_NAME.get(plain(name)) == own]
+        return exact or [name for name in free if _STANDARD_NAME.get(plain(name)) == own]

@@ -7,7 +7,7 @@ from typing import cast
 
 from featshard.errors import FeatshardError, suggest
 from featshard.sources.archives import paths
-from featshard.sources.parsing.clues import Clues, Format
+from featshard.sources.preview import Format, Preview
 from featshard.sources.report import Report
 from featshard.sources.settings import SourceSettings
 
@@ -27,12 +27,12 @@ FORMATS = {
     "vctk": "vctk",
     "jasper": "jasper",
     "webdataset": "webdataset",
-    "folder": "loose",
+    "folder": "folder",
     "speechbrain": "speechbrain",
     "nemo": "nemo",
     "jsonl": "jsonl",
     "fairseq": "fairseq",
-    "csv": "table",
+    "csv": "csv",
 }
 _OTHER_NAMES = {
     **dict.fromkeys(("tsv", "commonvoice"), "csv"),
@@ -66,14 +66,14 @@ def detect(path: Path, source: SourceSettings, report: Report) -> tuple[str, Pat
     if named is not None and named not in FORMATS:
         raise FeatshardError(f"{path}: no format {source.format!r}. {suggest(named, FORMATS)}")
     for folder in _wrapping_folders(path):
-        clues = Clues(folder, source, report)
+        preview = Preview(folder, source, report)
         for name in _KNOWN_BY_THEIR_TOP:
-            if named in (None, name) and module(name).detect(clues):
+            if named in (None, name) and module(name).detect(preview):
                 return name, folder
-        if not named and clues.common_voice_splits:
+        if not named and preview.common_voice_splits:
             return "folder", folder
-    clues = Clues(path, source, report)
-    return named or next(name for name in FORMATS if module(name).detect(clues)), path
+    preview = Preview(path, source, report)
+    return named or next(name for name in FORMATS if module(name).detect(preview)), path
 
 
 def check_columns(name: str, path: Path, source: SourceSettings) -> None:

@@ -32,7 +32,7 @@ class Report:
     filtered: Counter[str] = field(default_factory=Counter)  # items left out as asked, by cause
     notes: list[str] = field(default_factory=list)
     formats: list[str] = field(default_factory=list)
-    taken: dict[str, list[str]] = field(default_factory=dict)  # where each own column came from
+    taken: dict[str, list[str]] = field(default_factory=dict)  # where each standard column came from
     unread_columns: list[str] = field(default_factory=list)
     unread_files: Counter[str] = field(default_factory=Counter)  # by suffix
     used_files: "array[int]" = field(default_factory=lambda: array("q"))  # the `file_hash` of each

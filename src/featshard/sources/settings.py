@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from featshard.items import MAX_ITEM_SECONDS
-from featshard.sources.columns import OTHER_NAMES
+from featshard.sources.columns import SYNONYMS
 from featshard.util.settings import Settings
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -69,10 +69,8 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
 
 def _check_columns(columns: dict[str, str | None]) -> None:
     for own, name in columns.items():
-        if own not in OTHER_NAMES:
-            hint = (
-                f"Write `{name}: {own}`" if name in OTHER_NAMES else f"Choose from: {', '.join(OTHER_NAMES)}"
-            )
+        if own not in SYNONYMS:
+            hint = f"Write `{name}: {own}`" if name in SYNONYMS else f"Choose from: {', '.join(SYNONYMS)}"
             raise ValueError(f"`columns` has the key {own!r}, but its keys are featshard's names. {hint}.")
     named = [name for name in columns.values() if name]
     if len(set(named)) < len(named):

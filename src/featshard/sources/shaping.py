@@ -10,7 +10,7 @@ import xxhash
 from featshard import audio
 from featshard.errors import FeatshardError
 from featshard.items import Item, at_speed, recordings_of, with_origin
-from featshard.sources import conditions
+from featshard.sources import selection
 from featshard.sources.archives import placing
 from featshard.sources.parsing.lookup import sorted_items
 from featshard.sources.report import Located, Report
@@ -20,7 +20,7 @@ from featshard.sources.settings import SourceSettings
 def apply(items: Iterator[Located], root: str, source: SourceSettings, report: Report) -> Iterator[Located]:
     """Chain only the steps that are asked for: each costs time on every item."""
     if source.where:
-        items = conditions.matching(items, root, source.where, report)
+        items = selection.matching(items, root, source.where, report)
     if source.channel == "all":
         items = _with_all_channels(items, root, report)
     elif source.channel is not None:

@@ -13,7 +13,7 @@ from featshard.audio.archives import open_inside
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Origin, ZipEntry
 from featshard.sources.archives import tars, zips
-from featshard.sources.archives.catalogs import Catalogs
+from featshard.sources.archives.gzip_indexes import GzipIndexes
 from featshard.sources.report import Report
 from featshard.util.files import OpenFile
 
@@ -39,7 +39,7 @@ class Archive:
         if self.is_zip:
             self.members, unreadable = zips.entries(path, report.encoding)
         else:
-            listing = report.shared(Catalogs).listing(path) if is_gzipped else tars.listing(path)
+            listing = report.shared(GzipIndexes).listing(path) if is_gzipped else tars.listing(path)
             self.members, unreadable, self._small_files = (
                 listing.members,
                 listing.unreadable,

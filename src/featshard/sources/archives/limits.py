@@ -16,7 +16,7 @@ def check_text(path: Path, size: int, packed_size: int) -> None:
     if size > FREE_TEXT + MAX_RATIO * packed_size:
         raise FeatshardError(
             f"{path} inflates to over {MAX_RATIO} times its size, as only blank or repeated lines do. "
-            "If it is sound, decompress it first."
+            "If that is meant, decompress it first."
         )
 
 
@@ -24,7 +24,7 @@ def check_archive(path: Path, size: int, packed_size: int) -> None:
     if size > FREE_ARCHIVE + MAX_RATIO * packed_size:
         raise FeatshardError(
             f"{path} would inflate to {units.size(size)} or more, over the limit of {MAX_RATIO} times its "
-            "size and 256 MiB. If it is sound, unpack it, and give its folder."
+            "size and 256 MiB. If that is meant, unpack it, and give its folder."
         )
 
 

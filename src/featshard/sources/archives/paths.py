@@ -18,7 +18,7 @@ _mounted: "weakref.WeakValueDictionary[str, Archive]" = weakref.WeakValueDiction
 
 def archive_of(path: Path | str) -> tuple[Archive, str] | None:
     """Return the innermost open archive that a path leads into, and the name within it."""
-    if not _mounted or (isinstance(path, Path) and not isinstance(path, Inside)):
+    if not _mounted or (isinstance(path, Path) and not isinstance(path, ArchivePath)):
         return None
     text = str(path)
     end = len(text)
@@ -44,9 +44,11 @@ class Mounts:
             member = outer.find(str(step)[len(outer.path) + 1 :]) if outer else None
             if member or os.path.isfile(step):  # noqa: PTH113
                 outer = self._mount(
-                    Inside(step) if member else step, report, (outer, member) if outer and member else None
+                    ArchivePath(step) if member else step,
+                    report,
+                    (outer, member) if outer and member else None,
                 )
-        return Inside(found) if outer else found
+        return ArchivePath(found) if outer else found
 
     def _mount(self, path: Path, report: Report, outer: tuple[Archive, str] | None) -> Archive:
         name = str(path)
@@ -59,7 +61,7 @@ class Mounts:
         return archive
 
 
-class Inside(PosixPath):
+class ArchivePath(PosixPath):
     """Above its archive, it is an ordinary path."""
 
     def entries(self) -> dict[str, bool] | None:

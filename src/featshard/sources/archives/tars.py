@@ -28,7 +28,7 @@ _PLAIN_HEADER = re.compile(
 _ONLY_TIMES = re.compile(rb"(?:\d+ [acm]time=[\d.]+\n){1,3}")
 
 
-class Listing(msgspec.Struct):
+class TarListing(msgspec.Struct):
     members: dict[str, tuple[int, int]] = {}  # the offset and size of each file, in the tar's order
     unreadable: list[str] = []  # links that lead out of the tar, and devices
     small_files: dict[str, bytes] = {}  # of a gzipped tar: transcripts, caught as they go by
@@ -42,7 +42,7 @@ def members(path: Path) -> dict[str, tuple[int, int]]:
     return listing(path).members
 
 
-def listing(path: Path, packed_size: int | None = None) -> Listing:
+def listing(path: Path, packed_size: int | None = None) -> TarListing:
     """List a tar. With `packed_size`, it is gzipped, and is inflated once."""
     with path.open("rb") as raw:
         start = raw.read(10)
@@ -68,9 +68,9 @@ def listing(path: Path, packed_size: int | None = None) -> Listing:
             raise FeatshardError(f"{path} is truncated, or not a tar ({error}). Copy it again.") from None
 
 
-def _of_plain_headers(file: IO[bytes]) -> Listing | None:
-    """List a sound tar of short names, several times faster than tarfile, which reads the rest."""
-    found = Listing()
+def _of_plain_headers(file: IO[bytes]) -> TarListing | None:
+    """List an intact tar of short names, several times faster than tarfile, which reads the rest."""
+    found = TarListing()
     while len(found.members) <= limits.MAX_MEMBERS:
         file.seek(found.size)
         if (block := file.read(tarfile.BLOCKSIZE)) == _END:
@@ -93,8 +93,8 @@ def _of_plain_headers(file: IO[bytes]) -> Listing | None:
     return None
 
 
-def _walk(path: Path, file: Any, keep_small: bool) -> Listing:
-    found, links, room = Listing(), {}, _ALL_SMALL_FILES if keep_small else -1
+def _walk(path: Path, file: Any, keep_small: bool) -> TarListing:
+    found, links, room = TarListing(), {}, _ALL_SMALL_FILES if keep_small else -1
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # it would keep them all

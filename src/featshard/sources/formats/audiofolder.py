@@ -12,18 +12,18 @@ from featshard.audio.decode import END_TOLERANCE, exact_length
 from featshard.errors import ItemError
 from featshard.items import Item, with_origin
 from featshard.sources.parsing import folders, manifests
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.suffixes import audio_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report, file_hash, not_among
 from featshard.sources.settings import SourceSettings
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 
 
-def detect(clues: Clues) -> bool:
-    if clues.path.name in _METADATA[:3]:
-        return "file_name" in clues.record
-    return any(name in names for _, names in clues.listings for name in _METADATA)
+def detect(preview: Preview) -> bool:
+    if preview.path.name in _METADATA[:3]:
+        return "file_name" in preview.record
+    return any(name in names for _, names in preview.listings for name in _METADATA)
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:

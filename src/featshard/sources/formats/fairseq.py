@@ -7,9 +7,9 @@ from pathlib import Path
 from featshard.errors import FeatshardError
 from featshard.items import Item, with_origin
 from featshard.sources.parsing import ids, manifests, rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.records import Record
 from featshard.sources.parsing.roots import exists
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
@@ -17,8 +17,8 @@ _ROW = re.compile(r"([^\t]+?) *\t *(\d{1,15})")
 _STORED_IN_A_ZIP = re.compile(r"(.+\.zip):(\d{1,15}):(\d{1,15})")
 
 
-def detect(clues: Clues) -> bool:
-    lines = clues.lines
+def detect(preview: Preview) -> bool:
+    lines = preview.lines
     return len(lines) > 1 and "\t" not in lines[0] and "." in lines[1] and bool(_ROW.fullmatch(lines[1]))
 
 

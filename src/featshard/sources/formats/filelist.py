@@ -4,27 +4,27 @@ from pathlib import Path
 
 from featshard.items import Item
 from featshard.sources.parsing import fields, manifests, rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import exists, rooted
 from featshard.sources.parsing.suffixes import is_archive, media_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
 
-def detect(clues: Clues) -> bool:
-    if clues.path.is_dir():
-        return (clues.path / "metadata.csv").is_file() and detect(clues.at(clues.path / "metadata.csv"))
-    if not clues.lines or clues.layout:
+def detect(preview: Preview) -> bool:
+    if preview.path.is_dir():
+        return (preview.path / "metadata.csv").is_file() and detect(preview.at(preview.path / "metadata.csv"))
+    if not preview.lines or preview.layout:
         return False
-    first, has_fields = fields.first_field(clues.lines[0]), fields.is_list(clues.lines)
+    first, has_fields = fields.first_field(preview.lines[0]), fields.is_list(preview.lines)
     if has_fields:
-        return bool(media_stem(first)) or exists(clues.path.parent / f"{first[:200]}.wav".replace("\0", ""))
+        return bool(media_stem(first)) or exists(preview.path.parent / f"{first[:200]}.wav".replace("\0", ""))
     return (bool(media_stem(first)) or is_archive(first)) and not any(mark in first for mark in "\t,;")
 
 
 def archives_in(path: Path, source: SourceSettings, report: Report) -> list[Path]:
     """Return the archives, if the list is one of those."""
-    first = Clues(path, source, report).lines[:1]
+    first = Preview(path, source, report).lines[:1]
     if not (first and is_archive(first[0])):
         return []
     tops = (Path(source.root),) if source.root else (path.parent, *path.parent.parents, Path.cwd())

@@ -7,10 +7,10 @@ from typing import Any
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item
-from featshard.sources.columns import Columns
+from featshard.sources.columns import ColumnMap
 from featshard.sources.parsing import rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import rooted
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
@@ -23,8 +23,8 @@ def _document(path: Path) -> Path:
     return next((path / name for name in _FILES if (path / name).is_file()), path) if path.is_dir() else path
 
 
-def detect(clues: Clues) -> bool:
-    start = " ".join(clues.at(_document(clues.path)).lines)
+def detect(preview: Preview) -> bool:
+    start = " ".join(preview.at(_document(preview.path)).lines)
     return bool(_START.match(start)) and '"segments"' in start
 
 
@@ -34,7 +34,7 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
 
 
 def _items(path: Path, source: SourceSettings, report: Report) -> Iterator[Located]:
-    columns: Columns | None = None
+    columns: ColumnMap | None = None
     for number, recording in enumerate(_recordings(path, report), 1):
         segments = recording.get("segments") if isinstance(recording, dict) else None
         if not isinstance(segments, list) or not all(isinstance(segment, dict) for segment in segments):
@@ -50,7 +50,7 @@ def _items(path: Path, source: SourceSettings, report: Report) -> Iterator[Locat
         ][:20]
         for segment in segments:
             usual = {own: name for own, name in (("id", "sid"), ("text", "text_tn")) if name in segment}
-            columns = columns or Columns(usual | source.columns, report)
+            columns = columns or ColumnMap(usual | source.columns, report)
             where = f"{path}, segment {segment.get('sid', number)!s:.100}"
             try:
                 yield _item(columns.rename(shared | segment)), where, 0

@@ -9,18 +9,22 @@ from urllib.parse import unquote
 from featshard.errors import ItemError
 from featshard.items import Item, Origin
 from featshard.sources.parsing import records, rows
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import rooted
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
 _OWN_KEYS = ("files", "transcript", "original_duration", "original_num_samples")
 
 
-def detect(clues: Clues) -> bool:
-    if clues.path.is_dir():
-        return _manifest(clues.path).is_file() and detect(clues.at(_manifest(clues.path)))
-    return bool(clues.layout) and isinstance(clues.record.get("files"), list) and "transcript" in clues.record
+def detect(preview: Preview) -> bool:
+    if preview.path.is_dir():
+        return _manifest(preview.path).is_file() and detect(preview.at(_manifest(preview.path)))
+    return (
+        bool(preview.layout)
+        and isinstance(preview.record.get("files"), list)
+        and "transcript" in preview.record
+    )
 
 
 def _manifest(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The own format as JSON Lines: one object per line, with `id` and `audio`."""
+"""featshard's own format as JSON Lines: one object per line, with `id` and `audio`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from featshard.items import MAX_ITEM_SECONDS, Item
 from featshard.sources.parsing import manifests, records, rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import rooted
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
@@ -27,8 +27,8 @@ class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     channel: Annotated[int, Meta(ge=0, le=int(rows.MAX_SECONDS))] | None = None
 
 
-def detect(clues: Clues) -> bool:
-    return clues.layout is not None
+def detect(preview: Preview) -> bool:
+    return preview.layout is not None
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
@@ -41,7 +41,7 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
 
 def _items(path: Path, source: SourceSettings, report: Report) -> Iterator[Located]:
     decode_plain, file = msgspec.json.Decoder(_PlainRow).decode, str(path)
-    report.took(**{name: name for name in records.first(path, report) if name in rows.OWN_COLUMNS})
+    report.took(**{name: name for name in records.first(path, report) if name in rows.ITEM_COLUMNS})
     for number, line in text.lines(path, report):
         try:
             row = decode_plain(line)

@@ -10,15 +10,15 @@ from msgspec import structs
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, Origin
 from featshard.sources.parsing import commands, rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.lookup import Lookup, scratch_database
 from featshard.sources.parsing.roots import rooted, single_files
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report, place
 from featshard.sources.settings import SourceSettings
 
 
-def detect(clues: Clues) -> bool:
-    return (clues.path / "wav.scp").is_file() or (clues.path.suffix == ".scp" and clues.path.is_file())
+def detect(preview: Preview) -> bool:
+    return (preview.path / "wav.scp").is_file() or (preview.path.suffix == ".scp" and preview.path.is_file())
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:

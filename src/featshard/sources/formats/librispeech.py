@@ -5,15 +5,15 @@ from pathlib import Path
 
 from featshard.items import Item
 from featshard.sources.parsing import folders, text
-from featshard.sources.parsing.clues import Clues
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
 _TRANSCRIPTS = ".trans.txt"
 
 
-def detect(clues: Clues) -> bool:
-    return clues.has_file(_TRANSCRIPTS)
+def detect(preview: Preview) -> bool:
+    return preview.has_file(_TRANSCRIPTS)
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from featshard.items import Item
 from featshard.sources.parsing import folders, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.suffixes import media_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
 
-def detect(clues: Clues) -> bool:
-    return clues.has_file(".normalized.txt")
+def detect(preview: Preview) -> bool:
+    return preview.has_file(".normalized.txt")
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:

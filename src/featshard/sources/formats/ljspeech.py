@@ -6,9 +6,9 @@ from pathlib import Path
 from featshard.items import Item
 from featshard.sources.archives.paths import Mounts
 from featshard.sources.parsing import fields, folders, manifests, rows
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import exists
 from featshard.sources.parsing.suffixes import audio_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
@@ -21,12 +21,12 @@ def _audio_folder(top: Path) -> Path:
     return top / "wav" if not (top / "wavs").is_dir() and (top / "wav").is_dir() else top / "wavs"
 
 
-def detect(clues: Clues) -> bool:
-    path = _metadata(clues.path)
+def detect(preview: Preview) -> bool:
+    path = _metadata(preview.path)
     if not (path.is_file() and path.suffix in (".csv", ".txt")):
         return False
-    wavs = _audio_folder(path.parent / (clues.source.root or ""))
-    if not wavs.is_dir() or not fields.is_list(lines := clues.at(path).lines):
+    wavs = _audio_folder(path.parent / (preview.source.root or ""))
+    if not wavs.is_dir() or not fields.is_list(lines := preview.at(path).lines):
         return False
     name = fields.first_field(lines[0]).removeprefix(f"{wavs.name}/")
     return "/" not in name or not audio_stem(name) or (not name.startswith("/") and exists(wavs / name))

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from featshard.items import Item
 from featshard.sources.parsing import folders, text
-from featshard.sources.parsing.clues import Clues
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
 _ID = re.compile(r"([^\W_]+)_([^\W_]+)_\w+")
 
 
-def detect(clues: Clues) -> bool:
+def detect(preview: Preview) -> bool:
     return any(
-        _ID.match(text.head(split / "transcripts.txt", clues.report, 1000).lstrip())
-        for split in _splits(clues.path)
+        _ID.match(text.head(split / "transcripts.txt", preview.report, 1000).lstrip())
+        for split in _splits(preview.path)
     )
 
 

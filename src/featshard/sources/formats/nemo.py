@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from featshard.sources.parsing import manifests
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import rooted
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
 
-def detect(clues: Clues) -> bool:
-    return bool(clues.layout) and "audio_filepath" in clues.record
+def detect(preview: Preview) -> bool:
+    return bool(preview.layout) and "audio_filepath" in preview.record
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:

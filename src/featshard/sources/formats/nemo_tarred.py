@@ -14,9 +14,9 @@ from featshard.items import Item, with_origin
 from featshard.sources.archives import tars
 from featshard.sources.archives.paths import archive_of
 from featshard.sources.parsing import ids, manifests, rows
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.records import Record
 from featshard.sources.parsing.suffixes import media_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
@@ -26,12 +26,12 @@ _TAR = re.compile(r"audio_(\d+)\.tar")
 _FURTHER_OFFSET = re.compile(r"-sub\d+(?=\.\w+$|$)")
 
 
-def detect(clues: Clues) -> bool:
-    if _TAR.fullmatch(clues.path.name) or clues.path.is_dir():
-        return _manifest(clues.path) is not None
-    names = set(clues.record) if clues.layout else set()
-    is_tarred = "audio_filepath" in names and ("shard_id" in names or clues.path.name in _MANIFESTS)
-    return is_tarred and _folder_of_tars(clues.path, clues.source) is not None
+def detect(preview: Preview) -> bool:
+    if _TAR.fullmatch(preview.path.name) or preview.path.is_dir():
+        return _manifest(preview.path) is not None
+    names = set(preview.record) if preview.layout else set()
+    is_tarred = "audio_filepath" in names and ("shard_id" in names or preview.path.name in _MANIFESTS)
+    return is_tarred and _folder_of_tars(preview.path, preview.source) is not None
 
 
 def _manifest(path: Path) -> Path | None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, with_origin
 from featshard.sources.parsing import folders, ids, manifests, records, rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import exists
 from featshard.sources.parsing.suffixes import media_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
@@ -24,18 +24,18 @@ _ONE_OF = re.compile(r"(.+)-\d+-of-(\d+)")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|valid|dev|eval|val(?![a-z]))", re.IGNORECASE)
 
 
-def detect(clues: Clues) -> bool:
-    if not clues.path.is_dir():
-        if not clues.path.is_file():
+def detect(preview: Preview) -> bool:
+    if not preview.path.is_dir():
+        if not preview.path.is_file():
             return False
-        with clues.path.open("rb") as file:
-            return clues.path.suffix in _SUFFIXES or file.read(6).startswith((b"PAR1\x15", b"ARROW1"))
-    first = next((folder / name for folder, names in clues.listings for name in _tables(names)), None)
-    if first is None or (clues.has_audio and not clues.has_file(_SAVED)):
+        with preview.path.open("rb") as file:
+            return preview.path.suffix in _SUFFIXES or file.read(6).startswith((b"PAR1\x15", b"ARROW1"))
+    first = next((folder / name for folder, names in preview.listings for name in _tables(names)), None)
+    if first is None or (preview.has_audio and not preview.has_file(_SAVED)):
         return False
     from featshard.sources.parsing import columnar  # pyarrow takes 0.2 s to import
 
-    return columnar.has_audio_column(first, clues.source)
+    return columnar.has_audio_column(first, preview.source)
 
 
 def _tables(names: list[str]) -> list[str]:

@@ -8,8 +8,8 @@ from featshard.errors import ItemError
 from featshard.items import MAX_ITEM_SECONDS, Item, with_origin
 from featshard.sources.columns import plain
 from featshard.sources.parsing import manifests, records, rows
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import rooted
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
@@ -18,17 +18,17 @@ _SHORTEST = 160  # samples; a smaller `start` or span must have been meant as se
 _MOST_SECONDS = 4000  # a whole number over this, as a `length`, counts samples
 
 
-def detect(clues: Clues) -> bool:
-    if clues.layout:
-        return clues.layout == "keyed"
-    row = {plain(name): cell for name, cell in clues.record.items()}
-    audio = plain(clues.source.columns.get("audio") or "wav")
+def detect(preview: Preview) -> bool:
+    if preview.layout:
+        return preview.layout == "keyed"
+    row = {plain(name): cell for name, cell in preview.record.items()}
+    audio = plain(preview.source.columns.get("audio") or "wav")
     if not {"id", audio} <= set(row):
         return False
     if manifests.PLACEHOLDER.match(row[audio]) or f"{audio}_format" in row:
         return True
     described = "duration" in row and not {"start", "offset", "end"} & set(row)
-    has_times = any(clues.source.columns.get(own) for own in ("start", "end")) or "end_time" in row
+    has_times = any(preview.source.columns.get(own) for own in ("start", "end")) or "end_time" in row
     return "wav" in row and ((described and not has_times) or {"start", "stop"} <= set(row))
 
 

@@ -8,24 +8,25 @@ from pathlib import Path
 from featshard.errors import plural
 from featshard.items import Item
 from featshard.sources.parsing import folders, text
-from featshard.sources.parsing.clues import Clues
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
 _MICROPHONE = re.compile(r"_mic(\d)$")
 
 
-def detect(clues: Clues) -> bool:
-    if not (clues.path / "txt").is_dir():
+def detect(preview: Preview) -> bool:
+    if not (preview.path / "txt").is_dir():
         return False
     recordings = (
         (folder.relative_to(top), stem)
-        for top in _audio_folders(clues.path)
-        for folder, names in clues.at(top).listings[:3]
+        for top in _audio_folders(preview.path)
+        for folder, names in preview.at(top).listings[:3]
         for stem in folders.audio_by_stem(names)
     )
     return any(
-        (clues.path / "txt" / way / f"{_MICROPHONE.sub('', stem)}.txt").is_file() for way, stem in recordings
+        (preview.path / "txt" / way / f"{_MICROPHONE.sub('', stem)}.txt").is_file()
+        for way, stem in recordings
     )
 
 

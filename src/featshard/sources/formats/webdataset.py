@@ -8,12 +8,12 @@ from typing import Any
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item
 from featshard.sources.archives.archive import Archive
-from featshard.sources.archives.paths import Inside, archive_of
-from featshard.sources.columns import Columns
-from featshard.sources.formats import loose
+from featshard.sources.archives.paths import ArchivePath, archive_of
+from featshard.sources.columns import ColumnMap
+from featshard.sources.formats import folder as audio_folder
 from featshard.sources.parsing import folders, manifests, records, rows, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.suffixes import TRANSCRIPTS, audio_stem, is_archive, media_stem
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
@@ -23,9 +23,9 @@ def _tar_at(path: Path) -> Archive | None:
     return found[0] if found and not found[1] and not found[0].is_zip else None
 
 
-def detect(clues: Clues) -> bool:
-    has_archives = any(is_archive(name) for _, names in clues.listings for name in names)
-    return bool(_tar_at(clues.path)) or (has_archives and not clues.has_audio)
+def detect(preview: Preview) -> bool:
+    has_archives = any(is_archive(name) for _, names in preview.listings for name in names)
+    return bool(_tar_at(preview.path)) or (has_archives and not preview.has_audio)
 
 
 def archives_in(path: Path, report: Report) -> list[Path]:
@@ -42,10 +42,10 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     # The member is the whole item, so its sidecar's times and paths only say where it once came from.
     given = manifests.without_times(source.columns) | {"audio": None, "channel": None}
     is_cut = bool(given.get("start") or given.get("end"))
-    return str(path), _items(found[0], Columns(given, report), is_cut, report)
+    return str(path), _items(found[0], ColumnMap(given, report), is_cut, report)
 
 
-def _items(tar: Archive, columns: Columns, is_cut: bool, report: Report) -> Iterator[Located]:
+def _items(tar: Archive, columns: ColumnMap, is_cut: bool, report: Report) -> Iterator[Located]:
     names = [name for name in tar.members if not _is_hidden(name)]
     with_audio = {_key(name) for name in names if audio_stem(name)}
     keys = set()
@@ -75,7 +75,7 @@ def _key(member: str) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def _sidecars(tar: Archive, stems: tuple[str, str], columns: Columns, report: Report) -> dict[str, Any]:
+def _sidecars(tar: Archive, stems: tuple[str, str], columns: ColumnMap, report: Report) -> dict[str, Any]:
     def content(suffix: str) -> str:
         name = next((stem + suffix for stem in stems if stem + suffix in tar.members), None)
         if name is None:
@@ -86,12 +86,12 @@ def _sidecars(tar: Archive, stems: tuple[str, str], columns: Columns, report: Re
         with suppress(UnicodeError):  # WebDataset has UTF-8; a packed folder may have what any file has
             if not report.encoding:
                 return tar.read(name).decode("utf-8-sig")
-        return text.document(Inside(path), report)
+        return text.document(ArchivePath(path), report)
 
     row = columns.rename(records.parse(found)) if (found := content(".json")) else {}
     for suffix in TRANSCRIPTS:
         if not row.get("text") and (found := content(suffix)):
-            row["text"] = found.strip() if suffix == ".txt" else loose.spoken(found, suffix)
+            row["text"] = found.strip() if suffix == ".txt" else audio_folder.spoken(found, suffix)
             report.took(text=f"*{suffix}")
     return row
 

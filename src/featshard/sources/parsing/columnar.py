@@ -15,7 +15,7 @@ from featshard.errors import FeatshardError, ItemError
 from featshard.items import Cell
 from featshard.sources.archives import limits
 from featshard.sources.archives.paths import archive_of
-from featshard.sources.columns import Columns, has_audio, plain
+from featshard.sources.columns import ColumnMap, has_audio, plain
 from featshard.sources.parsing import manifests
 from featshard.sources.parsing.records import Record
 from featshard.sources.parsing.roots import exists
@@ -45,7 +45,7 @@ def has_audio_column(path: Path, source: SourceSettings) -> bool:
 
 
 def read_rows(path: Path, source: SourceSettings, report: Report) -> Iterator[Record]:
-    """Yield each row with its number from 1, and with the own names for its columns."""
+    """Yield each row with its number from 1, and with the standard names for its columns."""
     report.used(path)
     with _open(path) as table:
         clips = _clip_column(table, source, path)
@@ -64,7 +64,7 @@ def read_rows(path: Path, source: SourceSettings, report: Report) -> Iterator[Re
         inner = _inner_names(table.schema, carried)
         if inner and "id" not in inner and "id" not in given:
             given = given | {"id": _KEY}
-        columns, labels = Columns(given, report), _class_labels(table.schema)
+        columns, labels = ColumnMap(given, report), _class_labels(table.schema)
         names = [*carried, *inner, *filter(None, [clips])]
         if not (clips or has_audio(names, given) or "sources" in names):
             raise FeatshardError(

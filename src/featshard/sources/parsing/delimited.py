@@ -25,7 +25,7 @@ _ESCAPED = re.compile(r'"(?:[^"]|"")*+"')
 _AUDIO_NAME = re.compile("|".join(rf"\{suffix}\b" for suffix in AUDIO_SUFFIXES), re.IGNORECASE)
 
 
-class Table:
+class CsvRows:
     def __init__(self, path: Path, given: Mapping[str, str | None], report: Report) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), text.MAX_LINE))
         self._path, self._report = path, report
@@ -177,5 +177,5 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 def first(path: Path, given: Mapping[str, str | None], report: Report) -> dict[str, Any]:
     with suppress(FeatshardError):  # the real reading reports it
-        return next(iter(Table(path, given, report.trial())), (0, {}))[1]
+        return next(iter(CsvRows(path, given, report.trial())), (0, {}))[1]
     return {}

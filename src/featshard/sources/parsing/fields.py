@@ -26,14 +26,14 @@ def is_list(lines: Sequence[str]) -> bool:
 
 
 def read_rows(path: Path, source: SourceSettings, report: Report) -> Iterator[Record]:
-    """Yield each line with the own names for its fields."""
+    """Yield each line with the standard names for its fields."""
     split = ((number, _cells(line)) for number, line in text.lines(path, report) if line.strip("| "))
     head = list(itertools.islice(split, _ROWS_LOOKED_AT))
     width = max((len(cells) for _, cells in head), key=[len(cells) for _, cells in head].count, default=1)
     names = _chosen(path, width, source) or _guessed(
         [cells for _, cells in head if len(cells) == width], width
     )
-    report.took(**{name: f"column_{n}" for n, name in enumerate(names, 1) if name in columns.OTHER_NAMES})
+    report.took(**{name: f"column_{n}" for n, name in enumerate(names, 1) if name in columns.SYNONYMS})
     like_lj = names in (["audio", "text"], ["audio", "text", "normalized_text"])
     for number, cells in itertools.chain(head, split):
         if like_lj and len(cells) in (2, 3) and cells[0]:  # the third field may be left out

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError
 from featshard.format.manifest import MANIFEST_FILE
-from featshard.sources.archives.paths import Inside, archive_of
+from featshard.sources.archives.paths import ArchivePath, archive_of
 from featshard.sources.parsing.suffixes import audio_stem, media_stem
 from featshard.sources.report import Report
 
@@ -46,7 +46,7 @@ def _in_order(names: list[str]) -> list[str]:
 def _entries(folder: Path, report: Report) -> tuple[list[str], list[str]]:
     """Return the names of the files, and those of the folders."""
     found: tuple[list[str], list[str]] = ([], [])
-    if isinstance(folder, Inside) and (packed := folder.entries()) is not None:
+    if isinstance(folder, ArchivePath) and (packed := folder.entries()) is not None:
         for name, is_folder in packed.items():
             found[is_folder].append(name)
         return found

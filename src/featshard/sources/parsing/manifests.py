@@ -9,7 +9,7 @@ from typing import Any
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item
-from featshard.sources.columns import Columns
+from featshard.sources.columns import ColumnMap
 from featshard.sources.parsing import delimited, ids, records, rows
 from featshard.sources.parsing.roots import exists, rooted
 from featshard.sources.report import Corpus, Located, Report, place
@@ -25,9 +25,9 @@ _EITHER = re.compile(r"[1-9]\d{0,2},\d{3}")
 def read_rows(
     path: Path, source: SourceSettings, report: Report, first_line: int = 0
 ) -> Iterator[records.Record]:
-    """Yield each row, with the own names for its columns."""
-    table = None if records.layout_of(path, report) else delimited.Table(path, source.columns, report)
-    columns = Columns(source.columns, report)
+    """Yield each row, with the standard names for its columns."""
+    table = None if records.layout_of(path, report) else delimited.CsvRows(path, source.columns, report)
+    columns = ColumnMap(source.columns, report)
     if table or source.columns:
         check(
             columns,
@@ -45,7 +45,7 @@ def read_rows(
             report.problem(path, number, error)
 
 
-def check(columns: Columns, names: list[str], where: str) -> None:
+def check(columns: ColumnMap, names: list[str], where: str) -> None:
     try:
         columns.require(names)
         columns.names_for(tuple(names))
@@ -68,7 +68,7 @@ def _with_point(name: str, value: str, delimiter: str) -> str:
 
 
 def read_items(path: Path, source: SourceSettings, report: Report, first_line: int = 0) -> Iterator[Located]:
-    """Yield the items of a manifest in the own columns."""
+    """Yield the items of a manifest in the standard columns."""
     has_ids = first_line > 0 and "id" in records.first(path, report)
     found = read_rows(path, source, report, first_line)
     if not _has_placeholder(path, source, report):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from featshard.items import recordings_of, stamp_of
-from featshard.sources.archives.paths import Inside, archive_of
+from featshard.sources.archives.paths import ArchivePath, archive_of
 from featshard.sources.parsing import commands
 from featshard.sources.parsing.suffixes import AUDIO_SUFFIXES, audio_stem
 from featshard.sources.report import Corpus, Located, Report
@@ -41,7 +41,7 @@ def single_files(items: Iterable[Located], root: str, report: Report) -> Iterato
     """Refuse audio that is a file's name with more after it, and not merely a path that is missing."""
     for item, file, line in items:
         found = not (item.is_command or item.sources or "\0" in item.audio) and _GOES_ON.findall(item.audio)
-        if not found or exists(Inside(root, item.audio)):
+        if not found or exists(ArchivePath(root, item.audio)):
             yield item, file, line
             continue
         cause = (

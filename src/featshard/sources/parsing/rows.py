@@ -1,4 +1,4 @@
-"""The own columns: one row of a manifest in, an item out."""
+"""The standard columns: one row of a manifest in, an item out."""
 
 import math
 import re
@@ -8,15 +8,15 @@ from typing import Any
 
 from featshard.errors import ItemError, suggest
 from featshard.items import MAX_ITEM_SECONDS, Item, Part, mixture, with_origin
-from featshard.sources.columns import OTHER_NAMES, audio_advice
+from featshard.sources.columns import SYNONYMS, audio_advice
 
 MAX_SECONDS = 1e7
 MAX_NESTING = 32
 MAX_GAIN = 1000
 _ROUNDING = 0.11  # seconds, where times are written with one decimal
 _CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
-OWN_COLUMNS = ("id", "audio", "text", "speaker", "start", "duration", "channel")
-_PART_KEYS = (*OWN_COLUMNS, "offset", "gain")
+ITEM_COLUMNS = ("id", "audio", "text", "speaker", "start", "duration", "channel")
+_PART_KEYS = (*ITEM_COLUMNS, "offset", "gain")
 
 
 def to_item(row: Mapping[str, Any]) -> Item:
@@ -48,7 +48,7 @@ def to_item(row: Mapping[str, Any]) -> Item:
         start=start or 0.0,
         duration=duration,
         channel=channel,
-        extra=extra_columns({name: row[name] for name in row if name not in OTHER_NAMES}),
+        extra=extra_columns({name: row[name] for name in row if name not in SYNONYMS}),
     )
 
 
@@ -119,7 +119,7 @@ def _part(source: object, default_id: str) -> Part:
         raise ItemError(f"{error}: a factor, not decibels") from None
     if (offset := number(source, "offset") or 0.0) > MAX_ITEM_SECONDS:
         raise ItemError(f"`offset` is {offset:g}, over the limit of {MAX_ITEM_SECONDS:,}; it is in seconds")
-    item = to_item({"id": default_id} | {name: source[name] for name in OWN_COLUMNS if name in source})
+    item = to_item({"id": default_id} | {name: source[name] for name in ITEM_COLUMNS if name in source})
     return Part(item, offset, 1.0 if gain is None else gain)
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from featshard.errors import FeatshardError, suggest_path
-from featshard.sources.archives.paths import Inside, archive_of
+from featshard.sources.archives.paths import ArchivePath, archive_of
 from featshard.sources.parsing import folders, text
 from featshard.sources.parsing.suffixes import media_stem
 from featshard.sources.report import Report, place
@@ -38,7 +38,7 @@ class Sidecars:
 
     def of(self, audio: str) -> Sidecar | None:
         """Return a recording's marks. Where it has none, the report says why."""
-        path = Inside(audio) if archive_of(audio) else Path(audio)
+        path = ArchivePath(audio) if archive_of(audio) else Path(audio)
         stem, cause = _stem(media_stem(path.name) or path.stem, bare=True), "no file has its time marks"
         beside = [] if self._settings.path else self._in_folder(path.parent).get(stem, [])
         for file in beside or _nearest(self._anywhere.get(stem, []), path):

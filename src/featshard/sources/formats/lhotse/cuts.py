@@ -11,7 +11,7 @@ from msgspec import Meta, structs
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import MAX_ITEM_SECONDS, Effect, Item, Origin, Part, mixture
 from featshard.sources.archives import tars
-from featshard.sources.columns import OTHER_NAMES
+from featshard.sources.columns import SYNONYMS
 from featshard.sources.parsing import commands, rows
 from featshard.sources.settings import SourceSettings
 
@@ -265,7 +265,7 @@ def _described(
     if len(ordered) == 1:
         extra |= {"language": ordered[0].language, "gender": ordered[0].gender} | (ordered[0].custom or {})
     extra |= custom or {}
-    extra = {f"original_{name}" if name in OTHER_NAMES else name: value for name, value in extra.items()}
+    extra = {f"original_{name}" if name in SYNONYMS else name: value for name, value in extra.items()}
     if len(ordered) > 1 or any(
         s.alignment or abs(s.start) + abs(s.duration - seconds) > 1e-3 for s in ordered
     ):

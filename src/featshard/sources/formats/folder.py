@@ -9,8 +9,8 @@ from pathlib import Path
 from featshard.errors import FeatshardError
 from featshard.items import Item
 from featshard.sources.parsing import folders, ids, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.suffixes import AUDIO_SUFFIXES, TRANSCRIPTS
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
@@ -27,16 +27,18 @@ _MANIFESTS = (
     "transcripts.txt",
 )
 _HTK_LABEL = re.compile(r"[\d.]+\s+[\d.]+\s+(\S.*)")
-Listing = tuple[Path, dict[str, str], list[str]]  # a folder, the stem of each audio file, and all its names
+FolderListing = tuple[
+    Path, dict[str, str], list[str]
+]  # a folder, the stem of each audio file, and all its names
 
 
-def detect(clues: Clues) -> bool:
-    return clues.path.is_dir()
+def detect(preview: Preview) -> bool:
+    return preview.path.is_dir()
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     top = folders.require(path)
-    if not source.format and (splits := Clues(top, source, report).common_voice_splits):
+    if not source.format and (splits := Preview(top, source, report).common_voice_splits):
         raise FeatshardError(
             f"{top} is Common Voice, with several splits. "
             f"Give one as the source: {', '.join(split.name for split in splits)}. The first is {splits[0]}."
@@ -75,7 +77,7 @@ def _items_of_folder(top: Path, report: Report) -> Iterator[Located]:
     )
 
 
-def _items(top: Path, listings: Iterable[Listing], report: Report) -> Iterator[Located]:
+def _items(top: Path, listings: Iterable[FolderListing], report: Report) -> Iterator[Located]:
     count = transcribed = 0
     for folder, stems, names in listings:
         prefix, repeats = folders.prefix(folder, top), Counter(stems.values())

@@ -1,4 +1,4 @@
-"""Draws up a source's account, and warns of what looks misread."""
+"""Summarises what was read from a source and what was not, and warns of what looks misread."""
 
 import re
 from collections import Counter
@@ -10,8 +10,8 @@ from featshard.audio.decode import slack
 from featshard.errors import plural
 from featshard.format.account import Account
 from featshard.items import Item, Origin
-from featshard.sources import Reader
-from featshard.sources.columns import OTHER_NAMES, plain
+from featshard.sources import OpenedSource
+from featshard.sources.columns import SYNONYMS, plain
 from featshard.sources.parsing.ids import Repeats
 from featshard.sources.parsing.suffixes import media_stem
 from featshard.sources.settings import SourceSettings
@@ -35,7 +35,7 @@ _TIMES = ("start", "end", "duration")
 _A_TIME = re.compile(r"-?[\d.,:]+ ?(m?s|sec)?")
 
 
-class Tally:
+class Summarizer:
     """Counts the items as they go by."""
 
     def __init__(self) -> None:
@@ -64,20 +64,20 @@ class Tally:
 
     def account(
         self,
-        reader: Reader,
+        opened: OpenedSource,
         source: SourceSettings,
         carried: list[str],
         sample: list[Item],
         openable: list[Item],
     ) -> Account:
         """`openable` are items of the sample whose headers are cheap to read."""
-        report = reader.report
+        report = opened.report
         account = Account(
-            reader.format,
+            opened.format,
             self.items,
             self.with_text,
             self.with_speaker,
-            {own: " or ".join(report.taken[own]) for own in OTHER_NAMES if own in report.taken},
+            {own: " or ".join(report.taken[own]) for own in SYNONYMS if own in report.taken},
             _shown(self.first) if self.first else {},
             carried,
             report.unread_columns,
@@ -94,7 +94,7 @@ class Tally:
             *_of_nested_columns(account, source, sample),
             *_of_numbered_ids(report.shared(Repeats)),
             *_of_text_and_speaker(account, sample),
-            *_of_files(account, openable[:: -(-len(openable) // _FILES_LOOKED_AT) or 1], reader.root),
+            *_of_files(account, openable[:: -(-len(openable) // _FILES_LOOKED_AT) or 1], opened.root),
         ]
         return account
 
@@ -132,7 +132,7 @@ def _of_shared_audio(
 
 
 def _of_carried_columns(account: Account, source: SourceSettings, sample: list[Item]) -> Iterator[str]:
-    """An own column that `columns` names, or sets aside, has been decided on, and draws no warning."""
+    """A standard column that `columns` names, or sets aside, has been decided on, and draws no warning."""
     has_span = "start" in account.taken and bool({"end", "duration"} & set(account.taken))
     lacking = {
         "start": "start" not in account.taken,
@@ -152,11 +152,11 @@ def _of_carried_columns(account: Account, source: SourceSettings, sample: list[I
         ]
         if own := next((own for own in wanted if values and _looks_like(own, name, values[:100])), None):
             found.setdefault(own, []).append(
-                name.removeprefix("original_") if name.removeprefix("original_") in OTHER_NAMES else name
+                name.removeprefix("original_") if name.removeprefix("original_") in SYNONYMS else name
             )
     if not ("start" in found or "start" in account.taken):  # a length alone only describes
         found.pop("duration", None)
-    if times := {own: found.pop(own) for own in OTHER_NAMES if own in _TIMES and own in found}:
+    if times := {own: found.pop(own) for own in SYNONYMS if own in _TIMES and own in found}:
         yield _of_times(times)
     for own, names in found.items():
         if own == "audio":

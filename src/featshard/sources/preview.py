@@ -1,4 +1,4 @@
-"""What detection looks at. Each clue is read once, and only if a format asks for it."""
+"""What detection looks at. Each part is read once, and only if a format asks for it."""
 
 import itertools
 from functools import cached_property
@@ -13,12 +13,12 @@ from featshard.sources.settings import SourceSettings
 _FOLDERS_LOOKED_AT = 300
 
 
-class Clues:
+class Preview:
     def __init__(self, path: Path, source: SourceSettings, report: Report) -> None:
         self.path, self.source, self.report = path, source, report.trial()
 
-    def at(self, path: Path) -> "Clues":
-        return Clues(path, self.source, self.report)
+    def at(self, path: Path) -> "Preview":
+        return Preview(path, self.source, self.report)
 
     @cached_property
     def listings(self) -> list[tuple[Path, list[str]]]:
@@ -62,6 +62,6 @@ class Clues:
 
 
 class Format(Protocol):
-    def detect(self, clues: Clues) -> bool: ...
+    def detect(self, preview: Preview) -> bool: ...
 
     def read(self, path: Path, source: SourceSettings, report: Report) -> Corpus: ...

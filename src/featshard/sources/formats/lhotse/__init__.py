@@ -9,11 +9,11 @@ import msgspec
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item
-from featshard.sources.formats.lhotse_cuts import Converter
+from featshard.sources.formats.lhotse.cuts import Converter
 from featshard.sources.parsing import records, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.lookup import Lookup, scratch_database
 from featshard.sources.parsing.roots import rooted
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Located, Report, place
 from featshard.sources.settings import SourceSettings
 
@@ -21,10 +21,10 @@ _JSON = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _KINDS = ("cuts", "supervisions", "recordings")
 
 
-def detect(clues: Clues) -> bool:
-    if clues.path.is_dir():
-        return bool(_manifests(clues.path, clues.report))
-    return bool(clues.layout and _kind(clues.record))
+def detect(preview: Preview) -> bool:
+    if preview.path.is_dir():
+        return bool(_manifests(preview.path, preview.report))
+    return bool(preview.layout and _kind(preview.record))
 
 
 def _kind(record: dict[str, Any]) -> str | None:

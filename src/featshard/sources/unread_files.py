@@ -68,7 +68,7 @@ def of_folder(
     _count(itertools.islice(listings, 1 if format_name in _AUDIO_LIES_ELSEWHERE else None), report, quiet)
 
 
-def afterwards(top: Path, report: Report, used: Iterable[Path]) -> Iterator[Located]:
+def between_archives(top: Path, report: Report, used: Iterable[Path]) -> Iterator[Located]:
     """Count what lies between a folder's archives. It yields nothing, and runs when they have been read."""
     for path in used:
         report.used(path)

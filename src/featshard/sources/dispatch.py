@@ -8,10 +8,10 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError, suggest_path
 from featshard.items import recordings_of, stamp_of, with_origin
-from featshard.sources import census, detection, globs
+from featshard.sources import detection, globs, unread_files
 from featshard.sources.archives import placing
 from featshard.sources.archives.paths import Mounts
-from featshard.sources.formats import filelist, loose, webdataset
+from featshard.sources.formats import filelist, folder, webdataset
 from featshard.sources.parsing import commands
 from featshard.sources.parsing.suffixes import is_archive, media_stem
 from featshard.sources.report import Corpus, Located, Report
@@ -30,7 +30,7 @@ def read(source: SourceSettings, report: Report) -> Corpus:
     if not is_audio:
         return _joined(top, paths, source, report)
     _choose("folder", top, source, report)
-    items = loose.items_of_files(top, [path.absolute() for path in paths], report)
+    items = folder.items_of_files(top, [path.absolute() for path in paths], report)
     return _finished((str(top), items), top, source, report)
 
 
@@ -48,13 +48,13 @@ def _read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     name, inner = detection.detect(path, source, report)
     if name == "webdataset" and (archives := webdataset.archives_in(path, report)):
         root, items = _joined(path, archives, source, report)
-        return root, itertools.chain(items, census.afterwards(path, report, archives))
+        return root, itertools.chain(items, unread_files.between_archives(path, report, archives))
     if name == "filelist" and (listed := filelist.archives_in(path, source, report)):
         return _joined(path.parent, listed, source, report)
     _choose(name, path, source, report)
     root, items = detection.module(name).read(inner, source, report)
     if path.is_dir() and not (name == "nemo_tarred" and is_archive(path.name)):
-        items = census.of_folder(path, name, root, items, report)
+        items = unread_files.of_folder(path, name, root, items, report)
     return _finished((root, items), inner, source, report)
 
 

@@ -1,4 +1,4 @@
-"""The own format as CSV or TSV, and Common Voice, whose audio lies in `clips/`."""
+"""featshard's own format as CSV or TSV, and Common Voice, whose audio lies in `clips/`."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ from featshard.sources.archives.paths import Mounts
 from featshard.sources.columns import plain
 from featshard.sources.formats import fairseq
 from featshard.sources.parsing import delimited, manifests, text
-from featshard.sources.parsing.clues import Clues
 from featshard.sources.parsing.roots import exists, single_files
+from featshard.sources.preview import Preview
 from featshard.sources.report import Corpus, Report
 from featshard.sources.settings import SourceSettings
 
 
-def detect(clues: Clues) -> bool:
-    return clues.path.is_file()
+def detect(preview: Preview) -> bool:
+    return preview.path.is_file()
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
