@@ -14,6 +14,7 @@ from helpers import EXAMPLE, RATE, speech
 from numpy.testing import assert_array_equal
 
 from featshard.errors import FeatshardError
+from featshard.sources import formats
 
 
 def jsonl(*rows) -> str:
@@ -313,3 +314,22 @@ def test_ids_and_paths_stay_text_through_snakemake(project):
     assert not list(project.folder.rglob("hit"))
     with tarfile.open(project.store_path / "fbank/000000.tar") as tar:
         assert not any("/" in member for member in tar.getnames())
+
+
+def test_a_new_format_is_one_file(tmp_path, monkeypatch):
+    code = """
+from featshard.items import Item
+from featshard.sources.formats import Format
+
+def read(path, source, report):
+    return str(path.parent), iter([(Item(path.read_text(), "a.wav"), str(path), 1)])
+
+FORMAT = Format("mine", 5, lambda preview: preview.path.suffix == ".mine", read, ("own",), has_columns=False)
+"""
+    write(tmp_path / "plugin/mine.py", code)
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path / "plugin")])
+    monkeypatch.setattr(formats, "all_formats", formats.all_formats.__wrapped__)
+    assert Corpus(write(tmp_path / "a.mine", "x")).rows("id") == [("x",)]
+    assert Corpus(write(tmp_path / "a.txt", "y"), format="own").reader.format == "mine"
+    with pytest.raises(FeatshardError, match="is read as mine, which has no columns"):
+        Corpus(tmp_path / "a.mine", columns={"text": "a"})

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError, suggest_path
 from featshard.items import recordings_of, stamp_of, with_origin
-from featshard.sources import detection, globs, unread_files
+from featshard.sources import globs, unread_files
 from featshard.sources.archives import placing
 from featshard.sources.archives.paths import Mounts
-from featshard.sources.formats import filelist, folder, webdataset
+from featshard.sources.formats import Format, folder, format_of, named_formats
 from featshard.sources.parsing import commands
 from featshard.sources.parsing.suffixes import is_archive, media_stem
 from featshard.sources.report import Corpus, Located, Report
@@ -29,14 +29,14 @@ def read(source: SourceSettings, report: Report) -> Corpus:
     top = Path(os.path.commonpath([(top if pattern else top.parent).absolute() for top, pattern in given]))
     if not is_audio:
         return _joined(top, paths, source, report)
-    _choose("folder", top, source, report)
+    _choose(folder.FORMAT, top, source, report)
     items = folder.items_of_files(top, [path.absolute() for path in paths], report)
     return _finished((str(top), items), top, source, report)
 
 
 def _read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     mounts = report.shared(Mounts)
-    path = mounts.at(path, report, source.format in ("tar", "webdataset"))
+    path = mounts.at(path, report, [found.is_a_tar for found in named_formats(source)] == [True])
     if not path.exists():
         raise FeatshardError(
             f"{path} does not exist. {suggest_path(path, 'Correct the path of the source.')}"
@@ -45,23 +45,25 @@ def _read(path: Path, source: SourceSettings, report: Report) -> Corpus:
         raise FeatshardError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
     if source.root:
         mounts.at(Path(source.root), report)
-    name, inner = detection.detect(path, source, report)
-    if name == "webdataset" and (archives := webdataset.archives_in(path, report)):
+    found, inner = format_of(path, source, report)
+    if found.archives and (archives := found.archives(path, source, report)):
+        if not path.is_dir():
+            return _joined(path.parent, archives, source, report)
         root, items = _joined(path, archives, source, report)
         return root, itertools.chain(items, unread_files.between_archives(path, report, archives))
-    if name == "filelist" and (listed := filelist.archives_in(path, source, report)):
-        return _joined(path.parent, listed, source, report)
-    _choose(name, path, source, report)
-    root, items = detection.module(name).read(inner, source, report)
-    if path.is_dir() and not (name == "nemo_tarred" and is_archive(path.name)):
-        items = unread_files.of_folder(path, name, root, items, report)
+    _choose(found, path, source, report)
+    root, items = found.read(inner, source, report)
+    if path.is_dir() and not (found.reads_single_tars and is_archive(path.name)):
+        items = unread_files.of_folder(path, found, root, items, report)
     return _finished((root, items), inner, source, report)
 
 
-def _choose(name: str, path: Path, source: SourceSettings, report: Report) -> None:
-    detection.check_columns(name, path, source)
-    if name not in report.formats:
-        report.formats.append(name)
+def _choose(found: Format, path: Path, source: SourceSettings, report: Report) -> None:
+    if source.columns and not found.has_columns:
+        raise FeatshardError(f"{path} is read as {found.name}, which has no columns. Remove `columns`.")
+    report.durations_cut |= found.durations_cut
+    if found.name not in report.formats:
+        report.formats.append(found.name)
 
 
 def _finished(corpus: Corpus, path: Path, source: SourceSettings, report: Report) -> Corpus:

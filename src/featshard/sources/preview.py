@@ -3,11 +3,11 @@
 import itertools
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from featshard.sources.parsing import delimited, folders, records, text
 from featshard.sources.parsing.suffixes import audio_stem
-from featshard.sources.report import Corpus, Report
+from featshard.sources.report import Report
 from featshard.sources.settings import SourceSettings
 
 _FOLDERS_LOOKED_AT = 300
@@ -35,10 +35,6 @@ class Preview:
         return any(audio_stem(name) for _, names in self.listings for name in names)
 
     @cached_property
-    def common_voice_splits(self) -> list[Path]:
-        return sorted(self.path.glob("[!.]*.tsv")) if (self.path / "clips").is_dir() else []
-
-    @cached_property
     def lines(self) -> list[str]:
         """The first lines that are not blank."""
         start = text.head(self.path, self.report, 1 << 16) if self.is_text else ""
@@ -59,9 +55,3 @@ class Preview:
         if self.layout:
             return records.first(self.path, self.report)
         return delimited.first(self.path, self.source.columns, self.report) if self.is_text else {}
-
-
-class Format(Protocol):
-    def detect(self, preview: Preview) -> bool: ...
-
-    def read(self, path: Path, source: SourceSettings, report: Report) -> Corpus: ...

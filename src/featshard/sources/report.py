@@ -38,6 +38,7 @@ class Report:
     used_files: "array[int]" = field(default_factory=lambda: array("q"))  # the `file_hash` of each
     stored_columns: Collection[str] = ()  # those that the source's store carries already
     cuts_at_marks: bool = False
+    durations_cut: bool = False  # as the format says
     channels: int | None = None  # that `channel: all` keeps apart
     _topics: set[str] = field(default_factory=set)
     _shared: dict[object, Any] = field(default_factory=dict)

@@ -94,7 +94,7 @@ class Summarizer:
             *_of_nested_columns(account, source, sample),
             *_of_numbered_ids(report.shared(Repeats)),
             *_of_text_and_speaker(account, sample),
-            *_of_files(account, openable[:: -(-len(openable) // _FILES_LOOKED_AT) or 1], opened.root),
+            *_of_files(account, openable[:: -(-len(openable) // _FILES_LOOKED_AT) or 1], opened),
         ]
         return account
 
@@ -272,17 +272,17 @@ def _has_sentence(item: Item) -> bool:
     return any(isinstance(value, str) and _is_sentence(value) for value in (item.extra or {}).values())
 
 
-def _of_files(account: Account, items: list[Item], root: str) -> Iterator[str]:
+def _of_files(account: Account, items: list[Item], opened: OpenedSource) -> Iterator[str]:
     """Look at a few headers."""
     averaged: Counter[int] = Counter()
     cut, longer = list[str](), list[str]()
     for item in items:
         origin = item.origin or Origin()
         if item.channel is None and not origin.channels:
-            layout = audio.stated_layout(item, root)
+            layout = audio.stated_layout(item, opened.root)
             averaged[len(origin.averaged) or (layout[1] if layout else 1)] += 1
         said = origin.stated or (item.duration if "start" not in account.taken and not item.start else None)
-        seconds = _seconds_of_file(item, root) if said and not item.sources else None
+        seconds = _seconds_of_file(item, opened.root) if said and not item.sources else None
         if said and seconds and seconds > said + (slack(said) if origin.stated else _HARMLESS_CUT):
             (longer if origin.stated else cut).append(
                 f"{item.id!r} has {said:g} s, and its file {seconds:.1f} s"
@@ -299,7 +299,7 @@ def _of_files(account: Account, items: list[Item], root: str) -> Iterator[str]:
             f"the manifest gives too short a duration for {len(longer)} {of_those}: {longer[0]}. "
             "All are read to their end"
         )
-    if cut and not account.format.startswith("lhotse"):
+    if cut and not opened.report.durations_cut:
         yield (
             f"`duration` cuts {len(cut)} {of_those} short: {cut[0]}. If it only describes them, set "
             "`columns: {duration: null}`; if it is meant, give the rows a `start`"

@@ -12,12 +12,12 @@ import numpy as np
 
 from featshard.errors import plural
 from featshard.items import recordings_of
+from featshard.sources.formats import Format
 from featshard.sources.parsing import folders
 from featshard.sources.parsing.suffixes import MEDIA_SUFFIXES
 from featshard.sources.report import Located, Report, file_hash, not_among
 from featshard.timemarks import PARSERS
 
-_AUDIO_LIES_ELSEWHERE = ("kaldi", "lhotse", "jasper")  # their folder may be a whole project's
 _DOCUMENTATION = re.compile(
     r"(?i:readme|licen[sc]e|notice|copying|citation|changelog|update|dataset_infos?\.|cache-\w+\.arrow)|[A-Z_]+\.TXT$"
 )
@@ -40,17 +40,10 @@ _KINDS = {
     **dict.fromkeys((".pcm", ".raw", ".gsm", ".shn", ".ape", ".ac3", ".mpg", ".mpeg", ".vox"), "odd audio"),
     **dict.fromkeys(MEDIA_SUFFIXES, "audio"),
 }
-# Files of these kinds come with the corpus, and repeat what was read.
-_USUAL = {
-    "libritts": ("manifest",),
-    "mls": ("transcript",),
-    "kaldi": ("manifest",),
-    "lhotse": ("archive", "manifest"),
-}
 
 
 def of_folder(
-    top: Path, format_name: str, root: str, items: Iterator[Located], report: Report
+    top: Path, found: Format, root: str, items: Iterator[Located], report: Report
 ) -> Iterator[Located]:
     """Pass the items on, and then count what is left."""
     named_before, with_text = report.left_out.count, False
@@ -62,10 +55,10 @@ def of_folder(
             used(file_hash(item.audio if item.audio.startswith("/") else prefix + item.audio))
         yield located
     listings = folders.walk(top, report.trial())
-    quiet = _USUAL.get(format_name, ()) if with_text else ()
+    quiet = found.redundant_files if with_text else ()
     if report.left_out.count > named_before:  # the format has named them one by one
         quiet += ("audio", "transcript") if with_text else ("audio",)
-    _count(itertools.islice(listings, 1 if format_name in _AUDIO_LIES_ELSEWHERE else None), report, quiet)
+    _count(itertools.islice(listings, 1 if found.audio_lies_elsewhere else None), report, quiet)
 
 
 def between_archives(top: Path, report: Report, used: Iterable[Path]) -> Iterator[Located]:

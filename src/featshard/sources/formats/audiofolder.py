@@ -11,11 +11,10 @@ from featshard import audio
 from featshard.audio.decode import END_TOLERANCE, exact_length
 from featshard.errors import ItemError
 from featshard.items import Item, with_origin
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, manifests
 from featshard.sources.parsing.suffixes import audio_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report, file_hash, not_among
-from featshard.sources.settings import SourceSettings
+from featshard.sources.report import file_hash, not_among
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 
@@ -80,3 +79,6 @@ def _spans_its_file(item: Item, root: str) -> bool:
         return False
     stated = audio.estimate_duration(whole, root)  # a lossy file's header may count its padding
     return stated is not None and seconds != round(seconds, 1) and abs(stated - seconds) < 2 * END_TOLERANCE
+
+
+FORMAT = Format("audiofolder", 80, detect, read)

@@ -7,19 +7,25 @@ from msgspec import structs
 from featshard.errors import FeatshardError
 from featshard.sources.archives.paths import Mounts
 from featshard.sources.columns import plain
-from featshard.sources.formats import fairseq
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings, fairseq
 from featshard.sources.parsing import delimited, manifests, text
 from featshard.sources.parsing.roots import exists, single_files
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 
 def detect(preview: Preview) -> bool:
-    return preview.path.is_file()
+    return preview.path.is_file() or bool(_common_voice_splits(preview.path))
+
+
+def _common_voice_splits(path: Path) -> list[Path]:
+    return sorted(path.glob("[!.]*.tsv")) if (path / "clips").is_dir() else []
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
+    if splits := _common_voice_splits(path):
+        raise FeatshardError(
+            f"{path} is Common Voice, with several splits. "
+            f"Give one as the source: {', '.join(split.name for split in splits)}. The first is {splits[0]}."
+        )
     if text.is_binary(path):
         raise FeatshardError(
             f"{path} is not a text file, so it is in no format that featshard knows. "
@@ -38,3 +44,6 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
         path, structs.replace(source, root=source.root and str(root)), report, items
     )
     return top, single_files(items, top, report)
+
+
+FORMAT = Format("csv", 190, detect, read, aliases=("tsv", "commonvoice"), detected_at_top=True)

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError
 from featshard.items import Item, with_origin
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings
 from featshard.sources.parsing import ids, manifests, rows, text
 from featshard.sources.parsing.records import Record
 from featshard.sources.parsing.roots import exists
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 _ROW = re.compile(r"([^\t]+?) *\t *(\d{1,15})")
 _STORED_IN_A_ZIP = re.compile(r"(.+\.zip):(\d{1,15}):(\d{1,15})")
@@ -68,3 +66,6 @@ def at_its_offset(item: Item) -> Item:
             item.id = f"{match[1].removesuffix('.zip')}-{match[2]}"
         with_origin(item, member=(int(match[2]), int(match[3]))).audio = match[1]
     return item
+
+
+FORMAT = Format("fairseq", 180, detect, read, has_columns=False)

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings
 from featshard.sources.parsing import fields, manifests, rows, text
 from featshard.sources.parsing.roots import exists, rooted
 from featshard.sources.parsing.suffixes import is_archive, media_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 
 def detect(preview: Preview) -> bool:
@@ -22,7 +20,7 @@ def detect(preview: Preview) -> bool:
     return (bool(media_stem(first)) or is_archive(first)) and not any(mark in first for mark in "\t,;")
 
 
-def archives_in(path: Path, source: SourceSettings, report: Report) -> list[Path]:
+def _archives(path: Path, source: SourceSettings, report: Report) -> list[Path]:
     """Return the archives, if the list is one of those."""
     first = Preview(path, source, report).lines[:1]
     if not (first and is_archive(first[0])):
@@ -40,3 +38,8 @@ def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
 
 def _item(row: manifests.Row) -> Item:
     return rows.to_item(row if media_stem(row["audio"]) else row | {"audio": f"{row['audio']}.wav"})
+
+
+FORMAT = Format(
+    "filelist", 70, detect, read, aliases=("vits", "piper"), detected_at_top=True, archives=_archives
+)

@@ -8,11 +8,9 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, ids, text
 from featshard.sources.parsing.suffixes import AUDIO_SUFFIXES, TRANSCRIPTS
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 _MANIFESTS = (
     ".csv",
@@ -37,13 +35,7 @@ def detect(preview: Preview) -> bool:
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
-    top = folders.require(path)
-    if not source.format and (splits := Preview(top, source, report).common_voice_splits):
-        raise FeatshardError(
-            f"{top} is Common Voice, with several splits. "
-            f"Give one as the source: {', '.join(split.name for split in splits)}. The first is {splits[0]}."
-        )
-    items = _items_of_folder(top, report)
+    items = _items_of_folder(folders.require(path), report)
     is_alone = source.paths == (str(path),)  # else two folders may each have a 1.wav
     return source.root or str(path), items if is_alone else report.shared(ids.Repeats).numbered(items)
 
@@ -104,3 +96,6 @@ def spoken(content: str, name: str) -> str:
     lines = list(filter(None, map(str.strip, content.split("\n"))))
     timed = [_HTK_LABEL.fullmatch(line) for line in lines] if name.lower().endswith(".lab") else []
     return " ".join(match[1] for match in timed if match) if timed and all(timed) else " ".join(lines)
+
+
+FORMAT = Format("folder", 200, detect, read, has_columns=False)

@@ -8,11 +8,9 @@ from typing import Any
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item
 from featshard.sources.columns import ColumnMap
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import rows, text
 from featshard.sources.parsing.roots import rooted
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 _FILES = ("GigaSpeech.json", "WenetSpeech.json")
 _START = re.compile(r'\s*\{\s*("[^"]*"\s*:\s*("[^"]*"|[\w.]+)\s*,\s*)*"audios"\s*:\s*\[\s*\{')
@@ -78,3 +76,6 @@ def _recordings(path: Path, report: Report) -> Iterator[Any]:
         raise FeatshardError(
             f"{path} is truncated, or not valid JSON ({cause:.200}). Copy it again."
         ) from None
+
+
+FORMAT = Format("gigaspeech", 30, detect, read, detected_at_top=True)

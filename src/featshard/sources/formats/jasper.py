@@ -8,11 +8,9 @@ from urllib.parse import unquote
 
 from featshard.errors import ItemError
 from featshard.items import Item, Origin
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings
 from featshard.sources.parsing import records, rows
 from featshard.sources.parsing.roots import rooted
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 _OWN_KEYS = ("files", "transcript", "original_duration", "original_num_samples")
 
@@ -57,3 +55,8 @@ def _item(pair: tuple[dict[str, Any], object]) -> Item:
     if stated := rows.number(file, "duration"):
         item.origin = Origin(stated=stated)
     return item
+
+
+FORMAT = Format(
+    "jasper", 130, detect, read, has_columns=False, detected_at_top=True, audio_lies_elsewhere=True
+)

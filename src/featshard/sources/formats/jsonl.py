@@ -8,11 +8,9 @@ import msgspec
 from msgspec import Meta
 
 from featshard.items import MAX_ITEM_SECONDS, Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import manifests, records, rows, text
 from featshard.sources.parsing.roots import rooted
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 
 class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -52,3 +50,6 @@ def _items(path: Path, source: SourceSettings, report: Report) -> Iterator[Locat
     else:
         return
     yield from manifests.read_items(path, source, report, first_line=number)
+
+
+FORMAT = Format("jsonl", 170, detect, read, aliases=("json", "wenet"))

@@ -9,12 +9,11 @@ from msgspec import structs
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, Origin
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import commands, rows, text
 from featshard.sources.parsing.lookup import Lookup, scratch_database
 from featshard.sources.parsing.roots import rooted, single_files
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report, place
-from featshard.sources.settings import SourceSettings
+from featshard.sources.report import place
 
 
 def detect(preview: Preview) -> bool:
@@ -97,3 +96,15 @@ def _item(row: dict[str, Any], audio: str, duration: str | None, source: SourceS
     item = rows.to_item(row | {"audio": audio})
     item.origin = None if origin == Origin() else origin
     return item
+
+
+FORMAT = Format(
+    "kaldi",
+    10,
+    detect,
+    read,
+    has_columns=False,
+    detected_at_top=True,
+    redundant_files=("manifest",),
+    audio_lies_elsewhere=True,
+)

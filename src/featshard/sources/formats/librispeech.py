@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, text
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 _TRANSCRIPTS = ".trans.txt"
 
@@ -35,3 +33,6 @@ def _items(top: Path, report: Report) -> Iterator[Located]:
                 yield Item(item_id, path, "".join(words), item_id.partition("-")[0]), file, number
         for name in unlisted.values():
             report.left_out.add(f"{folder / name}: no *{_TRANSCRIPTS} beside it has its line")
+
+
+FORMAT = Format("librispeech", 100, detect, read, has_columns=False)

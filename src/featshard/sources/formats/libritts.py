@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, text
 from featshard.sources.parsing.suffixes import media_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 
 def detect(preview: Preview) -> bool:
@@ -32,3 +30,6 @@ def _items(top: Path, report: Report) -> Iterator[Located]:
             if original in present:
                 item.extra = {"original_text": text.whole(folder / original, report)}
             yield item, str(folder / name), 0
+
+
+FORMAT = Format("libritts", 110, detect, read, has_columns=False, redundant_files=("manifest",))

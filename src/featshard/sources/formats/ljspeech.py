@@ -5,12 +5,10 @@ from pathlib import Path
 
 from featshard.items import Item
 from featshard.sources.archives.paths import Mounts
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import fields, folders, manifests, rows
 from featshard.sources.parsing.roots import exists
 from featshard.sources.parsing.suffixes import audio_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 
 def _metadata(path: Path) -> Path:
@@ -52,3 +50,6 @@ def _items(path: Path, wavs: Path, source: SourceSettings, report: Report) -> It
     yield from report.converted(path, fields.read_rows(path, source, report), convert)
     for name in unlisted.values():
         report.left_out.add(f"{wavs / name}: {path.name} has no line for it")
+
+
+FORMAT = Format("ljspeech", 60, detect, read, detected_at_top=True)

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, text
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 _ID = re.compile(r"([^\W_]+)_([^\W_]+)_\w+")
 
@@ -43,3 +41,8 @@ def _items(top: Path, report: Report) -> Iterator[Located]:
             book = f"{prefix}{match[1]}/{match[2]}/"
             name = listing(top / book).get(item_id, f"{item_id}.flac")
             yield Item(item_id, book + name, "".join(words), match[1]), str(transcripts), number
+
+
+FORMAT = Format(
+    "mls", 90, detect, read, has_columns=False, detected_at_top=True, redundant_files=("transcript",)
+)

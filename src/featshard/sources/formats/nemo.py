@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings
 from featshard.sources.parsing import manifests
 from featshard.sources.parsing.roots import rooted
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 
 def detect(preview: Preview) -> bool:
@@ -15,3 +13,6 @@ def detect(preview: Preview) -> bool:
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:
     return rooted(source, path.parent, manifests.read_items(path, source, report))
+
+
+FORMAT = Format("nemo", 160, detect, read)

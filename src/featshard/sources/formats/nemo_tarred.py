@@ -13,12 +13,10 @@ from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, with_origin
 from featshard.sources.archives import tars
 from featshard.sources.archives.paths import archive_of
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings
 from featshard.sources.parsing import ids, manifests, rows
 from featshard.sources.parsing.records import Record
 from featshard.sources.parsing.suffixes import media_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 T = TypeVar("T")
 _MANIFESTS = ("tarred_audio_manifest.json", "tarred_audio_manifest.jsonl")
@@ -140,3 +138,6 @@ class _Tars:
         query = "SELECT line, row FROM rows WHERE shard = ? ORDER BY rowid"
         for line, row in self._database.execute(query, [shard]):
             yield line, msgspec.json.decode(row)
+
+
+FORMAT = Format("nemo_tarred", 50, detect, read, detected_at_top=True, reads_single_tars=True)

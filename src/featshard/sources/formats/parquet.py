@@ -9,12 +9,10 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, with_origin
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, ids, manifests, records, rows, text
 from featshard.sources.parsing.roots import exists
 from featshard.sources.parsing.suffixes import media_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 _ROWS_LOOKED_AT = 10
 _SUFFIXES = (".parquet", ".arrow", ".feather")
@@ -156,3 +154,6 @@ def _items(
         return item
 
     return manifests.items_of(path, numbered(), source, report, convert)
+
+
+FORMAT = Format("parquet", 20, detect, read, aliases=("arrow",))

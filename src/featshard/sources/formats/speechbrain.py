@@ -7,11 +7,9 @@ from typing import Any
 from featshard.errors import ItemError
 from featshard.items import MAX_ITEM_SECONDS, Item, with_origin
 from featshard.sources.columns import plain
+from featshard.sources.formats import Corpus, Format, Preview, Report, SourceSettings
 from featshard.sources.parsing import manifests, records, rows
 from featshard.sources.parsing.roots import rooted
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Report
-from featshard.sources.settings import SourceSettings
 
 _MOST_SAMPLES = 1e12
 _SHORTEST = 160  # samples; a smaller `start` or span must have been meant as seconds
@@ -80,3 +78,6 @@ def _samples(row: dict[str, Any], name: str, advice: str) -> int:
             f"but SpeechBrain counts samples, in plain digits; {advice}"
         )
     return int(match[1])
+
+
+FORMAT = Format("speechbrain", 150, detect, read)

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from featshard.errors import plural
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.parsing import folders, text
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 _MICROPHONE = re.compile(r"_mic(\d)$")
 
@@ -80,3 +78,6 @@ def _speakers(path: Path, report: Report) -> dict[str, dict[str, str]]:
         row[0].removeprefix("p"): dict(zip(("age", "gender", "accent"), row[1:], strict=False))
         for row in rows[1:]
     }
+
+
+FORMAT = Format("vctk", 120, detect, read, has_columns=False, detected_at_top=True)

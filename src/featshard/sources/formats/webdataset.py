@@ -10,12 +10,10 @@ from featshard.items import Item
 from featshard.sources.archives.archive import Archive
 from featshard.sources.archives.paths import ArchivePath, archive_of
 from featshard.sources.columns import ColumnMap
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.formats import folder as audio_folder
 from featshard.sources.parsing import folders, manifests, records, rows, text
 from featshard.sources.parsing.suffixes import TRANSCRIPTS, audio_stem, is_archive, media_stem
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report
-from featshard.sources.settings import SourceSettings
 
 
 def _tar_at(path: Path) -> Archive | None:
@@ -28,7 +26,7 @@ def detect(preview: Preview) -> bool:
     return bool(_tar_at(preview.path)) or (has_archives and not preview.has_audio)
 
 
-def archives_in(path: Path, report: Report) -> list[Path]:
+def _archives(path: Path, source: SourceSettings, report: Report) -> list[Path]:
     """Return the archives of a folder, or of an archive that holds no audio itself."""
     if (tar := _tar_at(path)) and any(map(audio_stem, tar.members)):
         return []
@@ -99,3 +97,6 @@ def _sidecars(tar: Archive, stems: tuple[str, str], columns: ColumnMap, report: 
 def _item(row: dict[str, Any], is_cut: bool) -> Item:
     row = row | {"sources": None, "original_sources": row.get("sources")}
     return rows.to_item(row) if is_cut else rows.described(row)
+
+
+FORMAT = Format("webdataset", 140, detect, read, aliases=("tar",), is_a_tar=True, archives=_archives)

@@ -9,13 +9,12 @@ import msgspec
 
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item
+from featshard.sources.formats import Corpus, Format, Located, Preview, Report, SourceSettings
 from featshard.sources.formats.lhotse.cuts import Converter
 from featshard.sources.parsing import records, text
 from featshard.sources.parsing.lookup import Lookup, scratch_database
 from featshard.sources.parsing.roots import rooted
-from featshard.sources.preview import Preview
-from featshard.sources.report import Corpus, Located, Report, place
-from featshard.sources.settings import SourceSettings
+from featshard.sources.report import place
 
 _JSON = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _KINDS = ("cuts", "supervisions", "recordings")
@@ -124,3 +123,17 @@ def _supervisions(path: Path, recordings: Path, source: SourceSettings, report: 
         yield from report.converted(path, records.read(path, report), convert)
         for number, key in lookup.unused():
             report.left_out.add(f"{place(str(recordings), number)}: {key!r} has no supervision")
+
+
+FORMAT = Format(
+    "lhotse",
+    40,
+    detect,
+    read,
+    aliases=("shar",),
+    has_columns=False,
+    detected_at_top=True,
+    redundant_files=("archive", "manifest"),
+    audio_lies_elsewhere=True,
+    durations_cut=True,
+)
