@@ -132,9 +132,7 @@ def _named(entries: object, section: str) -> Mapping[str, object]:
 def _source(name: str, entry: object, folder: Path) -> SourceSettings:
     given = {"path": entry} if isinstance(entry, str | list | tuple) else entry
     source = settings.parse(SourceSettings, given, f"sources.{name}")
-    root = None if source.root is None else str(find_input(source.root, folder))
-    paths = tuple(str(find_input(path, folder)) for path in source.paths)
-    return msgspec.structs.replace(source, path=paths[0] if len(paths) == 1 else paths, root=root)
+    return source.with_paths(lambda path: str(find_input(path, folder)))
 
 
 def schema() -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError, suggest_path
 from featshard.items import recordings_of, stamp_of, with_origin
-from featshard.sources import globs, unread_files
+from featshard.sources import globs, recordings, unread_files
 from featshard.sources.archives import placing
 from featshard.sources.archives.paths import Mounts
 from featshard.sources.formats import Format, folder, format_of, named_formats
@@ -75,6 +75,8 @@ def _finished(corpus: Corpus, path: Path, source: SourceSettings, report: Report
         from featshard.sources.segments import cutting
 
         items = cutting.cut(items, root, path, source.segments, report)
+    if source.chooses_by_recording:
+        items = recordings.named(items, root)
     return placing.placed(root, items)
 
 
@@ -107,13 +109,13 @@ def _rebased(corpus: Corpus, root: str) -> Iterator[Located]:
         return name if name.startswith("/") else prefix + name
 
     for located in items:
-        recordings = recordings_of(located[0])
-        for item in recordings:
+        parts = recordings_of(located[0])
+        for item in parts:
             if item.origin and item.origin.command_files is not None:
                 item.audio = f"cd -- {shlex.quote(prefix)} || exit; {item.audio}"
                 with_origin(item, command_files=tuple(map(moved, item.origin.command_files)))
             else:
                 item.audio = moved(item.audio)
-        if recordings[0] is not located[0]:
-            located[0].audio = recordings[0].audio
+        if parts[0] is not located[0]:
+            located[0].audio = parts[0].audio
         yield located

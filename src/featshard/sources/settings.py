@@ -2,9 +2,10 @@
 
 import codecs
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from featshard.items import MAX_ITEM_SECONDS
 from featshard.sources.columns import SYNONYMS
@@ -24,6 +25,21 @@ class SegmentSettings(Settings, frozen=True, kw_only=True):
             raise ValueError("`path` and `tier` go with `by: sidecar`")
 
 
+class PortionSettings(Settings, frozen=True, kw_only=True):
+    # A single number is the range from 0. With a `Meta` on it, msgspec 0.23 crashes on this union.
+    range: float | tuple[float, float]
+    by: Text = "id"
+    seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.bounds[0] < self.bounds[1] <= 1:
+            raise ValueError("`range` must rise, from 0 to at most 1, as in `range: [0.9, 1]`")
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.range if isinstance(self.range, tuple) else (0, self.range)
+
+
 class SourceSettings(Settings, frozen=True, kw_only=True):
     path: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
     root: str | None = None
@@ -39,6 +55,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     features: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # None: all of the config
     encoding: str | None = None
     where: dict[str, Any] = {}  # noqa: RUF012
+    portion: Annotated[float, Meta(gt=0, le=1)] | PortionSettings | None = None
     segments: SegmentSettings | None = None
     trim: Annotated[float, Meta(gt=0, le=200)] | None = None  # decibels under the peak
     loudness: Annotated[float, Meta(gt=-70, le=0)] | None = None  # LUFS
@@ -59,6 +76,32 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
+
+    @property
+    def portion_settings(self) -> PortionSettings | None:
+        return PortionSettings(range=self.portion) if isinstance(self.portion, int | float) else self.portion
+
+    @property
+    def chooses_by_recording(self) -> bool:
+        return "recording" in self.where or getattr(self.portion, "by", None) == "recording"
+
+    def with_paths(self, change: Callable[[str], str]) -> "SourceSettings":
+        """Return the settings with each path changed: those of `path`, `root` and `in_file`."""
+
+        def condition(wanted: Any) -> Any:
+            if not isinstance(wanted, dict):
+                return wanted
+            return {
+                key: change(part) if key == "in_file" else condition(part) for key, part in wanted.items()
+            }
+
+        paths = tuple(map(change, self.paths))
+        return structs.replace(
+            self,
+            path=paths[0] if len(paths) == 1 else paths,
+            root=None if self.root is None else change(self.root),
+            where={name: condition(wanted) for name, wanted in self.where.items()},
+        )
 
     @property
     def seed(self) -> int | None:
@@ -85,8 +128,17 @@ def _check_condition(name: str, wanted: object) -> None:
                 f"`where.{name}` must be a value, a list of values, or a range such as {{min: 3}}"
             )
         return
-    if not wanted or not set(wanted) <= {"min", "max"}:
-        raise ValueError(f"`where.{name}` is {wanted!r:.60}; a range has `min`, `max` or both")
+    if not wanted or not set(wanted) <= {"min", "max", "not", "in_file"}:
+        raise ValueError(
+            f"`where.{name}` is {wanted!r:.60}; a range has `min`, `max` or both, "
+            "and the other keys are `not` and `in_file`"
+        )
+    if "not" in wanted:
+        _check_condition(f"{name}.not", wanted["not"])
+    if "in_file" in wanted and not (isinstance(wanted["in_file"], str) and wanted["in_file"]):
+        raise ValueError(
+            f"`where.{name}.in_file` must be the path of a text file with one value on each line"
+        )
     try:
         low, high = float(wanted.get("min", "-inf")), float(wanted.get("max", "inf"))
     except (TypeError, ValueError):

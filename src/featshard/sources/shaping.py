@@ -10,7 +10,7 @@ import xxhash
 from featshard import audio
 from featshard.errors import FeatshardError
 from featshard.items import Item, at_speed, recordings_of, with_origin
-from featshard.sources import selection
+from featshard.sources import recordings, selection
 from featshard.sources.archives import placing
 from featshard.sources.parsing.lookup import sorted_items
 from featshard.sources.report import Located, Report
@@ -21,6 +21,10 @@ def apply(items: Iterator[Located], root: str, source: SourceSettings, report: R
     """Chain only the steps that are asked for: each costs time on every item."""
     if source.where:
         items = selection.matching(items, root, source.where, report)
+    if portion := source.portion_settings:
+        items = selection.portion(items, root, portion, report)
+    if source.chooses_by_recording:
+        items = recordings.unnamed(items)
     if source.channel == "all":
         items = _with_all_channels(items, root, report)
     elif source.channel is not None:

@@ -40,7 +40,11 @@ def parse(kind: type[S], values: object, where: str, other_keys: Iterable[str] =
         if key not in fields:
             raise FeatshardError(f"unknown key `{prefix}{key}`. {suggest(str(key), [*fields, *other_keys])}")
         for inner in get_args(fields[key].type) if value is not None else ():
-            if isinstance(inner, type) and issubclass(inner, Settings) and not isinstance(value, inner):
+            if (
+                isinstance(inner, type)
+                and issubclass(inner, Settings)
+                and not isinstance(value, inner | float | int)
+            ):
                 parse(inner, value, f"{prefix}{key}")  # for its better messages
         choices = _choices(fields[key].type)
         if choices and value not in choices:
