@@ -39,7 +39,7 @@ from speechbrain.utils.data_pipeline import CachedDynamicItem
 import featshard
 from featshard.export import export
 from featshard.format.tar import Tar
-from featshard.training.memory import Memory
+from featshard.training.buffers import BufferPool
 from featshard.util.files import OpenFile, checksum
 
 
@@ -53,9 +53,9 @@ def streaming_readers(store: featshard.Store, feature: str, scratch: Path) -> di
         return (sample["npy"] for sample in dataset)
 
     def first_epoch() -> Iterator[np.ndarray]:
-        left = Memory.for_a_pass()  # so that the loader finds none from an earlier epoch
+        left = BufferPool.for_epoch()  # so that the loader finds none from an earlier epoch
         yield from from_loader(store, feature, streaming=True)
-        left.leave()
+        left.hand_on()
 
     return {
         PLAIN: lambda: plain_read(tars),

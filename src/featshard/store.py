@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 
 from featshard.format import centroids, marks
-from featshard.format.reader import Place, Reader, reopen
+from featshard.format.reader import Location, StoreReader, reopen
 from featshard.format.statistics import mean_and_variance
 from featshard.util.extras import optional
 from featshard.util.installation import missing_packages_explained
@@ -24,7 +24,7 @@ class Store:
     def __init__(
         self, path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._reader = Reader(path, storage_options)
+        self._reader = StoreReader(path, storage_options)
         self.path = self._reader.path  # a Path; or the URL, as text with no login and no query
 
     @property
@@ -164,18 +164,18 @@ class Store:
         add_items(dataset, self._reader, self._reader.chosen(features), key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._reader.place, self.info["digest"])
+        return _reopen, (self._reader.location, self.info["digest"])
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self):,} items; {', '.join(self.features)}>"
 
 
-def reader_of(store: Store) -> Reader:
+def reader_of(store: Store) -> StoreReader:
     """For featshard's own packages. Users have no need of it."""
     return store._reader
 
 
-def _reopen(path: Place, digest: str) -> Store:
+def _reopen(path: Location, digest: str) -> Store:
     """Pickles name this function."""
     store = Store.__new__(Store)
     store._reader = reopen(path, digest)

@@ -3,14 +3,14 @@
 import numpy as np
 
 import featshard
-from featshard.training import memory
+from featshard.training import buffers
 
 
 def test_later_epochs_reuse_memory_and_leave_held_batches_alone(project, monkeypatch):
-    monkeypatch.setattr(memory, "_SMALLEST", 1)
-    monkeypatch.setattr(memory, "_spare", [])
-    store, blocks, block = project.add(12).build(), [], memory._Block
-    monkeypatch.setattr(memory, "_Block", lambda pages: blocks.append(pages) or block(pages))
+    monkeypatch.setattr(buffers, "_SMALLEST", 1)
+    monkeypatch.setattr(buffers, "_spare", [])
+    store, blocks, block = project.add(12).build(), [], buffers._Block
+    monkeypatch.setattr(buffers, "_Block", lambda pages: blocks.append(pages) or block(pages))
 
     def epoch(seed):
         return featshard.loader(store, "fbank", max_items=2, streaming=True, seed=seed)

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featshard import FeatshardError
-from featshard.training.options import Options
-from featshard.training.order import Items, count_batches, draw_epoch, plan_epoch
+from featshard.training.options import LoaderOptions
+from featshard.training.order import ItemSizes, count_batches, draw_epoch, plan_epoch
 
 
 def parts(lengths, budget, counts=None, **settings):
     lengths = np.asarray(lengths, np.float32)
-    caps = np.maximum(1, budget // lengths).astype(np.int32)
-    return Items(lengths, caps, counts or [len(lengths)]), Options(
+    batch_limits = np.maximum(1, budget // lengths).astype(np.int32)
+    return ItemSizes(lengths, batch_limits, counts or [len(lengths)]), LoaderOptions(
         features=(), max_duration=budget, **settings
     )
 

@@ -7,7 +7,7 @@ from helpers import Project
 from training_helpers import EXTRACTORS, varied_store
 
 import featshard
-from featshard.training.memory import Memory
+from featshard.training.buffers import BufferPool
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_a_feature_of_one_number_is_a_column_in_where(project, name):
 
 
 def test_a_batch_that_is_still_held_keeps_its_memory():
-    memory, kind = Memory(), np.dtype("f4")
+    memory, kind = BufferPool(), np.dtype("f4")
     first = memory.empty((4, 1 << 18), kind)
     address, held = first.ctypes.data, torch.from_numpy(first)[1].numpy()[5:]
     del first

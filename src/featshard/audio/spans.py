@@ -12,7 +12,7 @@ from featshard.audio.gzipped import use_seek_indexes
 from featshard.audio.loading import estimate_duration, trimmed_seconds
 from featshard.errors import FeatshardError, ItemError
 from featshard.format.manifest import MANIFEST_FILE, Manifest
-from featshard.format.reader import Reader, StoredItem
+from featshard.format.reader import StoredItem, StoreReader
 from featshard.items import Item, Origin, Part, audio_path, recordings_of, respelled
 
 Kind = Literal["file", "archive", "command", "mixture"]
@@ -35,7 +35,7 @@ class AudioSpan:
 class SourceItems:
     """Finds stored items in the manifest. It keeps one shard's, so a pass in order reads each shard once."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: StoreReader) -> None:
         self._reader, path = reader, Path(reader.path, MANIFEST_FILE)
         if reader.folder.is_remote:  # SQLite reads only files
             self._copy = TemporaryDirectory(prefix="featshard-")

@@ -21,12 +21,12 @@ def export(path: Path, out: Path, kind: str, features: Sequence[str] | None, ove
         raise FeatshardError(f"{out} lies inside the store, which runs rewrite. Choose a folder outside it.")
     if out.exists() and not out.is_dir():
         raise FeatshardError(f"{out} is a file. Give a folder to export into.")
-    homeless = [
+    unsupported = [
         name for name in chosen if kind in _ARRAYS_ONLY and not reader_of(store).layout(name).is_array
     ]
-    no_place = f"--format {kind} has no place for text or time marks"
-    if homeless and features:
-        raise FeatshardError(f"{no_place}, such as {homeless[0]!r}. Leave it out, or use --format parquet.")
+    reason = f"--format {kind} has no place for text or time marks"
+    if unsupported and features:
+        raise FeatshardError(f"{reason}, such as {unsupported[0]!r}. Leave it out, or use --format parquet.")
     notes = importlib.import_module(f"{__name__}.{kind}").write(store, out, chosen, overwrite)
-    notes += [f"{name} is left out: {no_place}" for name in homeless]
+    notes += [f"{name} is left out: {reason}" for name in unsupported]
     return "\n".join([f"Exported {plural(len(store), 'item')} to {out}", *notes])

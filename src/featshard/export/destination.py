@@ -103,6 +103,6 @@ class RemoteDestination:
 Destination = LocalDestination | RemoteDestination
 
 
-def destination_at(place: str) -> Destination:
-    place = place.removeprefix("file://")
-    return RemoteDestination(place) if is_url(place) else LocalDestination(Path(place))
+def destination_at(url: str) -> Destination:
+    url = url.removeprefix("file://")
+    return RemoteDestination(url) if is_url(url) else LocalDestination(Path(url))

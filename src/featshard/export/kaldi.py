@@ -40,7 +40,7 @@ class _Arks:
         self._file = self._stack.enter_context((self._folder / self._name).open("wb"))
 
     def add(self, key: str, array: np.ndarray) -> str:
-        """Write a vector or a matrix, and return its place as an scp gives it."""
+        """Write a vector or a matrix, and return its path and offset as an scp gives it."""
         if self._file.tell() >= ARK_BYTES:
             self._file.close()
             self._start_ark()
@@ -48,13 +48,13 @@ class _Arks:
         if values.ndim > 2:
             values = values.reshape(len(values), math.prod(values.shape[1:]))
         self._file.write(f"{key} ".encode())
-        place = f"{self._final / self._name}:{self._file.tell()}"
+        offset_text = f"{self._final / self._name}:{self._file.tell()}"
         sizes = b"".join(struct.pack("<bi", 4, size) for size in values.shape)
         self._file.writelines([b"\0BFM " if values.ndim == 2 else b"\0BFV ", sizes, values.tobytes()])
-        return place
+        return offset_text
 
 
-class _Table:
+class _SortedFile:
     """Lines that Kaldi wants sorted by key. They wait on disk: a corpus's tokens would not fit in memory."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
@@ -82,7 +82,7 @@ def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> 
     floats = [layout for layout in layouts if layout.dtype.kind == "f"]
     main = _main_feature(floats)
     stems = {layout.name: _MAIN if layout is main else layout.name for layout in floats}
-    tables: dict[str, _Table] = {}
+    tables: dict[str, _SortedFile] = {}
     keys: list[str] = []
     escaped = 0
     with staged(out, _pattern(store), overwrite) as folder, ExitStack() as stack:
@@ -97,7 +97,7 @@ def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> 
                     values |= _text_files(layout, item[layout.name])
             for name, value in values.items():
                 if name not in tables:
-                    tables[name] = _Table(stack.enter_context(TemporaryFile(dir=folder)))
+                    tables[name] = _SortedFile(stack.enter_context(TemporaryFile(dir=folder)))
                 tables[name].add(key, value)
             keys.append(key)
         order = sorted(range(len(keys)), key=keys.__getitem__)  # as `LC_ALL=C sort` has it

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from featshard.errors import FeatshardError
-from featshard.format.reader import Reader, StoredItem
+from featshard.format.reader import StoredItem, StoreReader
 from featshard.store import Store, reader_of
 
 _ITEMS_PER_REPORT = 100_000
@@ -44,7 +44,7 @@ def shards(store: Store) -> Iterator[Iterator[StoredItem]]:
         report_progress(reader, first, end)
 
 
-def report_progress(reader: Reader, before: int, done: int) -> None:
+def report_progress(reader: StoreReader, before: int, done: int) -> None:
     if before // _ITEMS_PER_REPORT < done // _ITEMS_PER_REPORT:
         print(f"{done:,} of {len(reader):,} items exported", file=sys.stderr)
 

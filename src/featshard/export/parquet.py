@@ -17,7 +17,7 @@ from featshard.export.output import report_progress, staged
 from featshard.format import sweep
 from featshard.format.index import Rows
 from featshard.format.layout import Layout
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 from featshard.store import Store, reader_of
 from featshard.util.files import atomic
 
@@ -85,7 +85,7 @@ def _other_splits(out: Path, split: str, schema: pa.Schema) -> dict[str, Any]:
     return splits
 
 
-def _column_types(reader: Reader) -> dict[str, pa.DataType | None]:
+def _column_types(reader: StoreReader) -> dict[str, pa.DataType | None]:
     """Return each metadata column's type; None where its values share none.
 
     The store keeps numbers with gaps, and lists, as JSON. Parquet has types for those.
@@ -144,7 +144,7 @@ def _audio_features(layouts: Sequence[Layout]) -> str:
 
 
 def _tables(
-    reader: Reader, layouts: Sequence[Layout], schema: pa.Schema, as_json: Sequence[str]
+    reader: StoreReader, layouts: Sequence[Layout], schema: pa.Schema, as_json: Sequence[str]
 ) -> Iterator[pa.Table]:
     done = 0
     for rows in sweep.chunks(reader, layouts, range(len(reader)), GROUP_BYTES):
@@ -157,7 +157,7 @@ def _tables(
         report_progress(reader, done, done := done + len(rows))
 
 
-def _column(reader: Reader, layout: Layout, rows: Rows, ids: Sequence[str]) -> Any:
+def _column(reader: StoreReader, layout: Layout, rows: Rows, ids: Sequence[str]) -> Any:
     for item_id, size in zip(ids, rows.sizes(layout.column), strict=True):
         if size > _LARGEST_VALUE:
             raise FeatshardError(

@@ -18,7 +18,7 @@ from featshard.format.dataset import DATASET_FILE
 from featshard.format.fetch import File, LocalFile
 from featshard.format.index import FOOTER, INDEX_FILE, Index
 from featshard.format.manifest import MANIFEST_FILE
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 from featshard.format.reread import reread
 from featshard.format.tar import Tar
 from featshard.format.validation import VALIDATION_FILE, read_validation
@@ -36,25 +36,25 @@ _PARTIAL = rf"({_TAR}|{_CENTROIDS}|\w+\.\w+)\.[0-9a-f]{{12}}\.partial"  # what a
 class _IndexedTar:
     name: str
     feature: str
-    place: int  # among the store's shards
+    shard_index: int
     identity: str
 
 
 def push(
-    path: Path, place: str, *, dry_run: bool = False, verify: bool = False, overwrite: bool = False
+    path: Path, url: str, *, dry_run: bool = False, verify: bool = False, overwrite: bool = False
 ) -> str:
     """Copy what the destination lacks, delete the tars that left the store, and say what was done."""
-    destination = destination_at(place)
+    destination = destination_at(url)
     if isinstance(destination.path, Path) and destination.path.resolve().is_relative_to(path.resolve()):
         raise FeatshardError(
             f"{destination.path} is the store itself, or lies inside it. Choose another folder."
         )
     while True:
-        store = Reader(path)
+        store = StoreReader(path)
         try:
             return _push(store, destination, dry_run, verify, overwrite)
         except ShardError as error:
-            if Reader(path).index.header == store.index.header:
+            if StoreReader(path).index.header == store.index.header:
                 raise FeatshardError(
                     f"{error}\nThe index was not sent. Repair the store with `featshard verify` and the "
                     "workflow, and push again; what was sent is kept."
@@ -62,23 +62,27 @@ def push(
         print(f"A run has updated {path}. Going on with the new store.", file=sys.stderr)
 
 
-def _push(store: Reader, destination: Destination, dry_run: bool, verify: bool, overwrite: bool) -> str:
-    files, tars, there = _own_files(store), _indexed_tars(store), _Contents(destination, verify)
+def _push(store: StoreReader, destination: Destination, dry_run: bool, verify: bool, overwrite: bool) -> str:
+    files, tars, present = _own_files(store), _indexed_tars(store), _Contents(destination, verify)
     lacking = [feature for feature in store.features if store.lacks(feature)]
     wanted = [tar for tar in tars if tar.feature not in lacking]
-    found = list(streams.parallel_map(lambda tar: there.identity(tar.name), wanted, _LOOKING_THREADS))
+    found = list(streams.parallel_map(lambda tar: present.identity(tar.name), wanted, _LOOKING_THREADS))
     if not overwrite:
-        there.refuse_foreign([tar.name for tar, identity in zip(wanted, found, strict=True) if not identity])
+        present.refuse_foreign(
+            [tar.name for tar, identity in zip(wanted, found, strict=True) if not identity]
+        )
     stale = [tar for tar, identity in zip(wanted, found, strict=True) if identity != tar.identity]
-    stale.sort(key=lambda tar: tar.name in there.sizes)  # the old store stays readable for as long as it can
-    changed = {name: file for name, file in files.items() if not there.equals(name, file)}
-    surplus = there.surplus({*files, *(tar.name for tar in tars)})
+    stale.sort(
+        key=lambda tar: tar.name in present.sizes
+    )  # the old store stays readable for as long as it can
+    changed = {name: file for name, file in files.items() if not present.equals(name, file)}
+    surplus = present.surplus({*files, *(tar.name for tar in tars)})
 
     size = sum(file.size for file in changed.values()) + sum(
-        store.open_tar(tar.feature, tar.place).size for tar in stale
+        store.open_tar(tar.feature, tar.shard_index).size for tar in stale
     )
     if not dry_run:
-        for name in filter(re.compile(_PARTIAL).fullmatch, there.sizes):
+        for name in filter(re.compile(_PARTIAL).fullmatch, present.sizes):
             destination.delete(name)
         _send_tars(store, stale, destination)
         for name, file in changed.items():
@@ -101,7 +105,7 @@ def _push(store: Reader, destination: Destination, dry_run: bool, verify: bool, 
     return "\n".join(lines + [f"{name} is left out: this copy lacks its tars" for name in lacking])
 
 
-def _own_files(store: Reader) -> dict[str, LocalFile]:
+def _own_files(store: StoreReader) -> dict[str, LocalFile]:
     """Open the files beside the tars, in the order of sending. A run can then no longer change them."""
     names = [
         *sorted(centroids.names_in(store.info["features"])),
@@ -127,18 +131,18 @@ def _own_files(store: Reader) -> dict[str, LocalFile]:
     return files
 
 
-def _indexed_tars(store: Reader) -> list[_IndexedTar]:
+def _indexed_tars(store: StoreReader) -> list[_IndexedTar]:
     return [
-        _IndexedTar(store.tar_name(feature, place), feature, place, identity)
+        _IndexedTar(store.tar_name(feature, shard_index), feature, shard_index, identity)
         for feature, identities in store.index.header.identities.items()
-        for place, identity in enumerate(identities)
+        for shard_index, identity in enumerate(identities)
     ]
 
 
-def _send_tars(store: Reader, tars: Sequence[_IndexedTar], destination: Destination) -> None:
+def _send_tars(store: StoreReader, tars: Sequence[_IndexedTar], destination: Destination) -> None:
     def send(indexed: _IndexedTar) -> int:
-        tar = store.open_tar(indexed.feature, indexed.place)
-        reread(tar, tar.table())  # a damaged tar has the sound one's identity: no later push would replace it
+        tar = store.open_tar(indexed.feature, indexed.shard_index)
+        reread(tar, tar.table())  # a damaged tar has an intact one's identity: no later push would replace it
         assert isinstance(tar.file, LocalFile)
         destination.put(indexed.name, tar.file)
         return tar.size

@@ -226,7 +226,7 @@ class Flac(_AudioFile):
         )
 
 
-class Text(Encoding):
+class TextEncoding(Encoding):
     """Like marks, text travels as a uint8 array of its member's bytes: see `pack` and `unpack`."""
 
     suffix = "txt"
@@ -243,7 +243,7 @@ class Text(Encoding):
         return data
 
 
-class Marks(Text):
+class MarksEncoding(TextEncoding):
     suffix = "marks.json"  # WebDataset decodes by the last part, and KEY.json is the item's metadata
     kind: Kind = "marks"
 
@@ -278,7 +278,7 @@ def unpack(array: np.ndarray, kind: Kind) -> Any:
     return array.tobytes().decode() if kind == "text" else msgspec.json.decode(array.tobytes())
 
 
-_WITHOUT_SETTINGS = {"npy": Npy, "torch": Torch, "text": Text, "marks": Marks}
+_WITHOUT_SETTINGS = {"npy": Npy, "torch": Torch, "text": TextEncoding, "marks": MarksEncoding}
 
 
 def encoding_for(entry: Any) -> Encoding:

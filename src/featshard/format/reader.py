@@ -1,4 +1,4 @@
-"""The inner reader: rows, metadata and arrays of a store. All that reads one shares it."""
+"""The reader behind `Store`: rows, metadata and arrays of a store. All that reads one shares it."""
 
 import bisect
 import itertools
@@ -29,16 +29,16 @@ from featshard.format.tar import Tar, tar_path
 from featshard.format.validation import VALIDATION_FILE, Validation
 from featshard.util.files import checksum
 
-Place = str | os.PathLike[str] | Folder
+Location = str | os.PathLike[str] | Folder
 MAX_OPEN_TARS = 128  # in one process, over all its stores
-_opened: deque[tuple["weakref.ref[Reader]", tuple[str, int]]] = deque()
+_opened: deque[tuple["weakref.ref[StoreReader]", tuple[str, int]]] = deque()
 
 
-class Reader:
+class StoreReader:
     """It may be shared by threads, forked, pickled and copied."""
 
-    def __init__(self, place: Place, storage_options: Mapping[str, Any] | None = None) -> None:
-        self.folder = _folder_at(place, storage_options)
+    def __init__(self, location: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.folder = _folder_at(location, storage_options)
         self.path = self.folder.path
         read_dataset_file(self.folder)
         try:
@@ -65,7 +65,7 @@ class Reader:
         return self.index.dataset
 
     @property
-    def place(self) -> Place:
+    def location(self) -> Location:
         """What opens this store again, in any process."""
         return self.folder if self.folder.is_remote else self.path
 
@@ -73,7 +73,7 @@ class Reader:
         return self.index.count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (self.place, self.info["digest"])
+        return reopen, (self.location, self.info["digest"])
 
     def layout(self, feature: str) -> Layout:
         if feature not in self.layouts:
@@ -134,19 +134,19 @@ class Reader:
         return self.shard_ends[bisect.bisect_right(self.shard_ends, position)]
 
     def lacks(self, feature: str) -> bool:
-        """Say whether this is a copy on a disk that was made without a feature's tars."""
+        """Tell whether this is a copy on a disk that was made without a feature's tars."""
         return not self.folder.is_remote and not any((self.path / feature).rglob("*.tar"))
 
-    def open_tar(self, feature: str, place: int) -> Tar:
+    def open_tar(self, feature: str, shard_index: int) -> Tar:
         """Open the tar that the index describes, wherever an update has it now, or raise ShardError."""
         try:
-            return self._open_public_tar(feature, place)
+            return self._open_public_tar(feature, shard_index)
         except ShardError:
             if self.folder.is_remote:
                 raise
-            identity = self.index.header.identities[feature][place]
+            identity = self.index.header.identities[feature][shard_index]
             public, recipe = (
-                self.path / self.tar_name(feature, place),
+                self.path / self.tar_name(feature, shard_index),
                 self.info["features"][feature]["recipe"],
             )
             for path in staging.other_places(public, recipe, identity):
@@ -160,8 +160,8 @@ class Reader:
                 ) from None
             raise
 
-    def _open_public_tar(self, feature: str, place: int) -> Tar:
-        name = self.tar_name(feature, place)
+    def _open_public_tar(self, feature: str, shard_index: int) -> Tar:
+        name = self.tar_name(feature, shard_index)
         try:
             tar = Tar(self.folder.open(name))
         except FileNotFoundError:
@@ -170,12 +170,12 @@ class Reader:
             raise
         except ShardError as error:
             raise ShardError(f"{error}. {OPEN_AGAIN}") from None
-        if tar.summary.identity != self.index.header.identities[feature][place]:
+        if tar.summary.identity != self.index.header.identities[feature][shard_index]:
             raise ShardError(f"{tar.path} has changed since this index was written. {OPEN_AGAIN}")
         return tar
 
-    def tar_name(self, feature: str, place: int) -> str:
-        return tar_path(Path(feature), self.index.header.shards[place]).as_posix()
+    def tar_name(self, feature: str, shard_index: int) -> str:
+        return tar_path(Path(feature), self.index.header.shards[shard_index]).as_posix()
 
     def tar(self, position: int, feature: str) -> File:
         """Return the file of an item's array.
@@ -183,13 +183,13 @@ class Reader:
         Tars are replaced, never edited, so an open one that matched the index once always does.
         Behind a URL nothing stays open, so there each read is checked afterwards.
         """
-        place = bisect.bisect_right(self.shard_ends, position)
-        if (tar := self._tars.get((feature, place))) is None:
+        shard_index = bisect.bisect_right(self.shard_ends, position)
+        if (tar := self._tars.get((feature, shard_index))) is None:
             if self.folder.is_remote:
-                tar = self.folder.open(self.tar_name(feature, place))
-                return self._tars.setdefault((feature, place), tar)
-            self._tars[feature, place] = tar = self.open_tar(feature, place).file
-            _opened.append((weakref.ref(self), (feature, place)))
+                tar = self.folder.open(self.tar_name(feature, shard_index))
+                return self._tars.setdefault((feature, shard_index), tar)
+            self._tars[feature, shard_index] = tar = self.open_tar(feature, shard_index).file
+            _opened.append((weakref.ref(self), (feature, shard_index)))
             while len(_opened) > MAX_OPEN_TARS:
                 reference, oldest = _opened.popleft()
                 if (owner := reference()) is not None:
@@ -234,12 +234,12 @@ class Reader:
 
     def _confirm_tar(self, row: Row, layout: Layout) -> None:
         """Raise unless the object behind a URL still is the tar that the index describes."""
-        place = bisect.bisect_right(self.shard_ends, row.position)
+        shard_index = bisect.bisect_right(self.shard_ends, row.position)
         with suppress(ShardError, FileNotFoundError):  # one request, if its size is known
             identity = Tar(self.tar(row.position, layout.name)).summary.identity
-            if identity == self.index.header.identities[layout.name][place]:
+            if identity == self.index.header.identities[layout.name][shard_index]:
                 return
-        raise changed(self.open_tar(layout.name, place).path)
+        raise changed(self.open_tar(layout.name, shard_index).path)
 
     def _read_bytes(self, row: Row, layout: Layout, offset: int, size: int) -> np.ndarray:
         data = np.empty(size, np.uint8)
@@ -258,18 +258,18 @@ class Reader:
         )
 
 
-def _folder_at(place: Place, options: Mapping[str, Any] | None) -> Folder:
-    if isinstance(place, str) and place.startswith("file:///"):
-        return LocalFolder(place.removeprefix("file://"))
-    if is_url(place):
-        return RemoteFolder(Address(str(place), options))
+def _folder_at(location: Location, options: Mapping[str, Any] | None) -> Folder:
+    if isinstance(location, str) and location.startswith("file:///"):
+        return LocalFolder(location.removeprefix("file://"))
+    if is_url(location):
+        return RemoteFolder(Address(str(location), options))
     if options:
-        raise ValueError(f"`storage_options` are for a URL such as s3://bucket/train, and {place} is none")
-    return LocalFolder(place) if isinstance(place, str | os.PathLike) else place
+        raise ValueError(f"`storage_options` are for a URL such as s3://bucket/train, and {location} is none")
+    return LocalFolder(location) if isinstance(location, str | os.PathLike) else location
 
 
-def reopen(place: Place, digest: str) -> Reader:
-    reader = Reader(place)
+def reopen(location: Location, digest: str) -> StoreReader:
+    reader = StoreReader(location)
     if reader.info["digest"] != digest:  # positions would mean other items
         raise FeatshardError(f"{reader.path} was updated after it was opened. Open it again.")
     return reader
@@ -278,7 +278,7 @@ def reopen(place: Place, digest: str) -> Reader:
 class StoredItem(Mapping[str, Any]):
     """An item's metadata, and its arrays, which are read at each use."""
 
-    def __init__(self, reader: Reader, row: Row, values: dict[str, Any]) -> None:
+    def __init__(self, reader: StoreReader, row: Row, values: dict[str, Any]) -> None:
         self._reader, self.row, self.metadata = reader, row, values
 
     def __getitem__(self, name: str) -> Any:

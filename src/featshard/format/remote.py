@@ -83,14 +83,14 @@ class RemoteFolder:
             return data
         raise ConnectionError("the server sent another number of bytes than was asked for")
 
-    def request(self, name: str, ask: Callable[[Any, str], T], action: str = "read") -> T:
-        """Return `ask(client, path of the file)`. Transient errors are retried."""
+    def request(self, name: str, call: Callable[[Any, str], T], action: str = "read") -> T:
+        """Return `call(client, path of the file)`. Transient errors are retried."""
         client, root, _ = self._connection()
         path = self._address.join(root, name)
         try:
             result = retry.with_retries(
-                lambda: ask(client, path),
-                lambda error: f"{self.path} cannot be {action} just now: {self._words(error)}",
+                lambda: call(client, path),
+                lambda error: f"{self.path} cannot be {action} just now: {self._cause_text(error)}",
                 is_new_server=not self._has_answered,
             )
         except retry.GaveUp as failure:
@@ -118,7 +118,7 @@ class RemoteFolder:
             cause = self._address.scrub(str(error)).rstrip(".")
         raise FeatshardError(f"{self.path} cannot be opened: {cause}. {way_out}")
 
-    def _words(self, error: Exception) -> str:
+    def _cause_text(self, error: Exception) -> str:
         cause, status = retry.cause_of(error), retry.status_of(error)
         if isinstance(cause, TimeoutError):
             return "the server stopped answering"
@@ -127,7 +127,7 @@ class RemoteFolder:
         return self._address.scrub(str(cause) or type(cause).__name__).rstrip(".")
 
     def _explained(self, failure: retry.GaveUp, where: str, action: str) -> Exception:
-        error, cause = failure.error, self._words(failure.error)
+        error, cause = failure.error, self._cause_text(failure.error)
         if retry.is_missing(error):
             return FileNotFoundError(2, "No such file", where)
         if isinstance(error, FeatshardError):

@@ -13,9 +13,9 @@ _TABLE_PAGE_SIZE = 4 << 20  # the table of ids is kept whole, once it has been f
 
 
 class RemoteIndex(Index):
-    """No handle holds an object still, so each fetch is followed by a look at the footer.
+    """An object can be replaced between two requests, so the footer is checked after each fetch.
 
-    Metadata needs no such look, since the rows hold its checksums.
+    Metadata needs no such check, since the rows hold its checksums.
     """
 
     def __init__(self, file: File) -> None:
@@ -61,6 +61,6 @@ class _Pages:
         if len(data) == wanted:
             if len(self._pages) >= self._kept:
                 self._pages.clear()
-            for place, number in enumerate(numbers):
-                self._pages[number] = data[place * self._size : (place + 1) * self._size]
+            for index, number in enumerate(numbers):
+                self._pages[number] = data[index * self._size : (index + 1) * self._size]
         return data[skip : skip + size]

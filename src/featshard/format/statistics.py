@@ -7,13 +7,13 @@ import numpy as np
 
 from featshard.format import sweep
 from featshard.format.layout import Layout
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 
 _BYTES_AT_ONCE = 8 << 20
 
 
 def mean_and_variance(
-    readers: Sequence[Reader], feature: str, ignore: float | None, repeats: Sequence[float]
+    readers: Sequence[StoreReader], feature: str, ignore: float | None, repeats: Sequence[float]
 ) -> tuple[np.ndarray, np.ndarray]:
     """`repeats` says how often the items of each store count."""
     count, sums, squares = sum(
@@ -27,7 +27,7 @@ def mean_and_variance(
     return np.asarray(mean, np.float32), np.asarray(np.maximum(squares / count - mean**2, 0), np.float32)
 
 
-def _totals(reader: Reader, layout: Layout, ignore: float | None) -> np.ndarray:
+def _totals(reader: StoreReader, layout: Layout, ignore: float | None) -> np.ndarray:
     """Return the counts, the sums and the sums of squares, each shaped like one frame."""
     if not layout.is_array:
         raise ValueError(f"{layout.name!r} holds {layout.kind}, and only arrays have statistics")
@@ -43,7 +43,7 @@ def _totals(reader: Reader, layout: Layout, ignore: float | None) -> np.ndarray:
     return totals.reshape(3, *layout.fixed_shape)
 
 
-def _totals_by_reading(reader: Reader, layout: Layout, ignore: float) -> np.ndarray:
+def _totals_by_reading(reader: StoreReader, layout: Layout, ignore: float) -> np.ndarray:
     totals = np.zeros((3, *layout.fixed_shape))
     for rows in sweep.chunks(reader, [layout], range(len(reader)), _BYTES_AT_ONCE):
         arrays = sweep.whole_arrays(reader, layout, rows)

@@ -54,7 +54,7 @@ def of_store(store: Store, with_source: bool = False) -> str:
     validation = read_validation(store.path)
     for remarks, what in ((validation.skipped, "skipped item"), (validation.warnings, "warning")):
         if remarks:
-            lines += [f"{plural(len(remarks), what)}, all listed in {VALIDATION_FILE}:", _remarks(remarks)]
+            lines += [f"{plural(len(remarks), what)}, all listed in {VALIDATION_FILE}:", _listing(remarks)]
     lines += [
         "Read it in Python:",
         "  import featshard",
@@ -64,7 +64,7 @@ def of_store(store: Store, with_source: bool = False) -> str:
     return "\n".join(lines)
 
 
-def _remarks(remarks: Iterable[Remark]) -> str:
+def _listing(remarks: Iterable[Remark]) -> str:
     problems = Problems()
     for remark in remarks:
         problems.add(f"item {remark.id!r} ({remark.audio}): {remark.cause}")
@@ -90,7 +90,9 @@ def of_item(store: Store, item: Mapping[str, Any]) -> str:
         if kind == "marks":
             lines += [f"{name}: {plural(len(value), 'mark')}", *_mark_lines(value)]
         else:
-            lines.append(f"{name}: {_printable(value) if kind == 'text' else ', '.join(_facts_of(value))}")
+            lines.append(
+                f"{name}: {_printable(value) if kind == 'text' else ', '.join(_describe_array(value))}"
+            )
     return "\n".join(filter(None, [*lines, missing_text(store)]))
 
 
@@ -106,7 +108,7 @@ def _mark_lines(marks: Sequence[Mark]) -> Iterator[str]:
         yield f"  ... and {len(marks) - _MARKS_SHOWN:,} more"
 
 
-def _facts_of(array: np.ndarray) -> Iterator[str]:
+def _describe_array(array: np.ndarray) -> Iterator[str]:
     known = array[~np.isnan(array)]
     yield f"{array.dtype} {array.shape}"
     if known.size:

@@ -45,18 +45,20 @@ def durations(store: Store) -> np.ndarray:
 def outliers(store: Store) -> list[Outliers]:
     silent = Outliers("Silence", f"quieter than {SILENT_DECIBELS:g} dB of full scale")
     clipped = Outliers("Clipping", f"over {CLIPPED_SHARE:.1%} of samples at full scale")
-    wordy = Outliers("Transcript too long", f"over {MAX_CHARACTERS_PER_SECOND:g} characters per second")
+    too_much_text = Outliers(
+        "Transcript too long", f"over {MAX_CHARACTERS_PER_SECOND:g} characters per second"
+    )
     measured = False
     for item, entry in zip(store, _entries(store), strict=True):
-        if (pace := len(item["text"]) / item["duration"]) > MAX_CHARACTERS_PER_SECOND:
-            wordy.add(pace, item["id"], f"{pace:,.0f} per second", item["text"])
+        if (rate := len(item["text"]) / item["duration"]) > MAX_CHARACTERS_PER_SECOND:
+            too_much_text.add(rate, item["id"], f"{rate:,.0f} per second", item["text"])
         if entry and entry.levels:
             measured, (decibels, share) = True, entry.levels
             if decibels < SILENT_DECIBELS:
                 silent.add(-decibels, item["id"], f"{decibels:g} dB", item["text"])
             if share > CLIPPED_SHARE:
                 clipped.add(share, item["id"], f"{share:.1%}", item["text"])
-    return [silent, clipped, wordy] if measured else [wordy]
+    return [silent, clipped, too_much_text] if measured else [too_much_text]
 
 
 def _entries(store: Store) -> Iterator[Entry | None]:
@@ -65,7 +67,7 @@ def _entries(store: Store) -> Iterator[Entry | None]:
     name = next((name for name in present_features(store) if features[name]["resampler"]), None)
     if name is None:
         return itertools.repeat(None, len(store))
-    tars = (reader.open_tar(name, place) for place in range(len(reader.shard_ends)))
+    tars = (reader.open_tar(name, index) for index in range(len(reader.shard_ends)))
     return (entry for tar in tars for entry in tar.table().entries)
 
 

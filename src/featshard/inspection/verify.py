@@ -57,18 +57,18 @@ def _verify_own_files(store: Path, header: Header) -> Finding:
     except FeatshardError as error:
         problems.append(str(error))
     must_mark = bool(problems)
-    if not _dataset_is_sound(store, header) or (record and record.contradicts(store / DATASET_FILE)):
+    if not _dataset_is_intact(store, header) or (record and record.contradicts(store / DATASET_FILE)):
         problems.append(f"{store / DATASET_FILE} is missing or damaged")
     problems += [
         f"{store / name} is missing or damaged"
         for name in centroids.lacking(store, header.dataset["features"])
     ]
-    manifest_is_sound = _manifest_is_sound(store, record)
-    if not manifest_is_sound:
+    manifest_is_intact = _manifest_is_intact(store, record)
+    if not manifest_is_intact:
         problems.append(f"{store / MANIFEST_FILE} is damaged")
     finding.damage = "\n".join(problems) or None
     with suppress(OSError):  # the store may be read-only
-        if not manifest_is_sound:
+        if not manifest_is_intact:
             (store / MANIFEST_FILE).unlink(missing_ok=True)
         if must_mark:
             (store / VALIDATION_FILE).unlink(missing_ok=True)  # without it, the next run indexes again
@@ -81,13 +81,13 @@ def _agrees(record: Validation, header: Header) -> bool:
     return listed == header.identities and len(record.skipped) == header.dataset["skipped"]
 
 
-def _dataset_is_sound(store: Path, header: Header) -> bool:
+def _dataset_is_intact(store: Path, header: Header) -> bool:
     with suppress(FeatshardError, TypeError):
         return digest(read_dataset_file(store)) == digest(header.dataset)
     return False
 
 
-def _manifest_is_sound(store: Path, record: Validation | None) -> bool:
+def _manifest_is_intact(store: Path, record: Validation | None) -> bool:
     """A copy may lack it, since reading does not need it."""
     if not (path := store / MANIFEST_FILE).exists():
         return True
@@ -113,7 +113,7 @@ def _verify_tar(folders: Sequence[Path], shard: int, identity: str) -> Finding:
             damage_mark(folder, shard).write_text(f"{error}\n")
             finding.marked = True
         return finding
-    if tar.summary.identity != identity:  # sound, so a run decides by its digests whether to keep it
+    if tar.summary.identity != identity:  # intact, so a run decides by its digests whether to keep it
         return Finding(tar.size, f"{tar.path} is not the tar that was indexed; is a run unfinished?", True)
     return Finding(tar.size)
 

@@ -15,32 +15,32 @@ from lhotse.utils import compute_num_frames
 from featshard.errors import FeatshardError
 from featshard.format.layout import Layout
 from featshard.format.marks import Mark
-from featshard.format.reader import Place, Reader, StoredItem
+from featshard.format.reader import Location, StoredItem, StoreReader
 
 __all__: list[str] = []
 
 _STORAGE = "featshard"
 # Lhotse looks a `type` up to mix features.
 _TYPES = {"fbank": "kaldi-fbank", "mfcc": "kaldi-mfcc", "whisper_mel": "whisper-fbank"}
-_stores: dict[str, Reader] = {}
-_places: dict[str, Place] = {}  # of the stores behind URLs, whose cuts name no credentials
+_stores: dict[str, StoreReader] = {}
+_locations: dict[str, Location] = {}  # of the stores behind URLs, whose cuts name no credentials
 
 
 class _StorePath(str):
     """Unpickling one imports this module, so a spawned worker that gets a cut also has the reader."""
 
-    def __getstate__(self) -> Place | None:
-        return _places.get(self)
+    def __getstate__(self) -> Location | None:
+        return _locations.get(self)
 
-    def __setstate__(self, place: Place) -> None:
-        _places.setdefault(str(self), place)
+    def __setstate__(self, location: Location) -> None:
+        _locations.setdefault(str(self), location)
 
 
-def _find(path: str, key: str) -> tuple[Reader, StoredItem, Layout]:
+def _find(path: str, key: str) -> tuple[StoreReader, StoredItem, Layout]:
     """Look a key up. It holds the id and no offset, so that saved cuts outlive a store's growth."""
     name, recipe, item_id = key.split("/", 2)
     if path not in _stores:
-        _stores[path] = Reader(_places.get(path, path))
+        _stores[path] = StoreReader(_locations.get(path, path))
     store = _stores[path]
     item = store.find(item_id)
     if item is None or store.info["features"].get(name, {}).get("recipe") != recipe:
@@ -62,7 +62,7 @@ def _read(path: str, key: str, first: int, end: int | None) -> np.ndarray:
 
 
 @register_reader
-class _Reader(FeaturesReader):
+class _LhotseReader(FeaturesReader):
     name = _STORAGE
 
     def __init__(self, storage_path: str, *args: Any, **kwargs: Any) -> None:
@@ -89,7 +89,7 @@ class _StoredAudio(AudioSource):
 class _Cuts(Dillable):
     """Makes each item's cut when it is asked for."""
 
-    def __init__(self, store: Reader, features: Sequence[str]) -> None:
+    def __init__(self, store: StoreReader, features: Sequence[str]) -> None:
         self.store, self._path = store, _StorePath(store.path)
         self._texts = [name for name in features if store.layout(name).kind == "text"]
         self._marks = [name for name in features if store.layout(name).kind == "marks"]
@@ -191,8 +191,8 @@ def _alignment(marks: Sequence[Mark]) -> list[AlignmentItem]:
     ]
 
 
-def _cut_set(store: Reader, features: Sequence[str]) -> CutSet:
+def _cut_set(store: StoreReader, features: Sequence[str]) -> CutSet:
     _stores[str(store.path)] = store  # one opened earlier may be out of date
     if store.folder.is_remote:
-        _places[store.path] = store.place
+        _locations[store.path] = store.location
     return CutSet(_Cuts(store, features))

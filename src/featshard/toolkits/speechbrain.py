@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from featshard.errors import FeatshardError
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 
 
 @dataclass(frozen=True)
 class _Lookup:
     """A class and no closure, so that spawned workers can unpickle the dataset."""
 
-    store: Reader
+    store: StoreReader
     feature: str
 
     def __call__(self, item_id: str) -> Any:
@@ -28,6 +28,6 @@ class _Lookup:
         return tensor if tensor.is_floating_point() else tensor.long()
 
 
-def add_items(dataset: Any, store: Reader, features: Sequence[str], key: str) -> None:
+def add_items(dataset: Any, store: StoreReader, features: Sequence[str], key: str) -> None:
     for name in features:
         dataset.add_dynamic_item(_Lookup(store, name), takes=key, provides=name)

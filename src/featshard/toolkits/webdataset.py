@@ -13,7 +13,7 @@ from webdataset.utils import pytorch_worker_info
 
 from featshard.format import sweep
 from featshard.format.index import Rows
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 from featshard.format.tar import key_of
 
 _CHUNK_BYTES = 8 << 20  # read with one call or request for each feature
@@ -21,7 +21,7 @@ _LOCAL_AHEAD, _REMOTE_AHEAD = 1, 8  # chunks
 Sample = dict[str, Any]
 
 
-def pipeline(store: Reader, features: Sequence[str], shardshuffle: bool, seed: int) -> Any:
+def pipeline(store: StoreReader, features: Sequence[str], shardshuffle: bool, seed: int) -> Any:
     samples = _Samples(store, features)
     return _Pipeline(_Shares(store.shard_ends, shardshuffle, seed), samples)
 
@@ -77,7 +77,7 @@ def _part(whole: range, number: int, parts: int) -> range:
 class _Samples:
     """The stage that reads. A class and no closure, so that spawned workers can unpickle it."""
 
-    store: Reader
+    store: StoreReader
     features: Sequence[str]
 
     def __call__(self, spans: Iterable[range]) -> Iterator[Sample]:

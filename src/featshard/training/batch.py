@@ -10,14 +10,14 @@ from featshard.format import encodings, marks
 from featshard.format.layout import Layout
 from featshard.format.metadata import BASE_COLUMNS
 from featshard.store import Store, reader_of
+from featshard.training.buffers import BufferPool
 from featshard.training.crop import Crop
-from featshard.training.memory import Memory
 
 Batch = dict[str, Any]
 
 
 @dataclass
-class Targets:
+class ReadTargets:
     """Where items' arrays go. Each field has, for each feature, a list with an entry for each item."""
 
     outs: dict[str, list[np.ndarray]] = field(default_factory=dict)  # the item's part of its batch
@@ -43,8 +43,8 @@ class Batcher:
         stores: Sequence[int],
         frames: Mapping[str, Sequence[int]],
         seed: Sequence[int],
-        memory: Memory,
-        targets: Targets,
+        buffers: BufferPool,
+        targets: ReadTargets,
     ) -> Batch:
         """Return an empty batch for items of these stores and lengths, and add their places to `targets`."""
         batch: Batch = dict.fromkeys(self._columns)
@@ -59,12 +59,12 @@ class Batcher:
                 outs += batch[layout.name]
                 continue
             dtype = np.dtype(np.int64) if layout.dtype.kind in "iu" else layout.dtype
-            batch[layout.name] = array = memory.empty((len(stores), *layout.shape(max(lengths))), dtype)
+            batch[layout.name] = array = buffers.empty((len(stores), *layout.shape(max(lengths))), dtype)
             if layout.varies:
                 batch[f"{layout.name}_lengths"] = np.array(lengths, np.int64)
-                outs += [array[place, :length] for place, length in enumerate(lengths)]
+                outs += [array[index, :length] for index, length in enumerate(lengths)]
             else:
-                outs += [array[place, ...] for place in range(len(stores))]
+                outs += [array[index, ...] for index in range(len(stores))]
         return batch
 
     def finish(self, batch: Batch, metadata: Sequence[Mapping[str, Any]]) -> Batch:
@@ -80,8 +80,8 @@ class Batcher:
                 batch[layout.name] = self._unpacked(batch, layout)
             elif layout.varies:
                 array = batch[layout.name]
-                for place, length in enumerate(batch[f"{layout.name}_lengths"].tolist()):
-                    array[place, length:].fill(self.layouts[stores[place]][number].pad_value)
+                for index, length in enumerate(batch[f"{layout.name}_lengths"].tolist()):
+                    array[index, length:].fill(self.layouts[stores[index]][number].pad_value)
         return batch
 
     def _unpacked(self, batch: Batch, layout: Layout) -> list[Any]:
@@ -93,14 +93,14 @@ class Batcher:
 
 
 def _cropped(
-    crop: Crop, frames: Mapping[str, Sequence[int]], seed: Sequence[int], targets: Targets
+    crop: Crop, frames: Mapping[str, Sequence[int]], seed: Sequence[int], targets: ReadTargets
 ) -> tuple[np.ndarray, Mapping[str, Sequence[int]]]:
     """Return where each item's crop starts, in seconds, and the frames that are left of each feature."""
     items = [dict(zip(frames, lengths, strict=True)) for lengths in zip(*frames.values(), strict=True)]
-    places = list(map(crop.place, items, np.random.default_rng(seed).random(len(items))))
+    chosen = list(map(crop.choose, items, np.random.default_rng(seed).random(len(items))))
     left = dict(frames)
     for name, most in crop.frames.items():
-        firsts = [first_frames[name] for _, first_frames in places]
+        firsts = [first_frames[name] for _, first_frames in chosen]
         targets.first_frames.setdefault(name, []).extend(firsts)
         left[name] = [min(length - first, most) for length, first in zip(frames[name], firsts, strict=True)]
-    return np.array([start for start, _ in places], np.float64), left
+    return np.array([start for start, _ in chosen], np.float64), left

@@ -28,12 +28,12 @@ class Crop:
         self._frames_per_step = {name: float(self._grid / shift) for name, shift in self._shifts.items()}
         self.frames = {name: max(1, round(seconds / shift)) for name, shift in self._shifts.items()}
 
-    def place(self, frames: Mapping[str, int], chance: float) -> tuple[float, dict[str, int]]:
-        """Return an item's start in seconds and each feature's first frame, for a `chance` in [0, 1)."""
+    def choose(self, frames: Mapping[str, int], draw: float) -> tuple[float, dict[str, int]]:
+        """Return an item's start in seconds and each feature's first frame, for a random `draw` in [0, 1)."""
         last = min(
             int((frames[name] - self.frames[name]) / per_step)
             for name, per_step in self._frames_per_step.items()
         )
-        step = int(chance * (max(0, last) + 1))
+        step = int(draw * (max(0, last) + 1))
         firsts = {name: round(step * per_step) for name, per_step in self._frames_per_step.items()}
         return step * self._grid.numerator / self._grid.denominator, firsts

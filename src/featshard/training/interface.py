@@ -18,10 +18,10 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that was last set or loaded."""
-        return self._schedule.place.epoch
+        return self._schedule.cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. The place of a state just loaded is kept if it lies in this epoch."""
+        """Choose the order. The step of a state just loaded is kept if it lies in this epoch."""
         self._schedule.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class Loader:
         return mean_and_variance(list(map(reader_of, stores)), feature, ignore, repeats)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch handed out. It is plain JSON, and the same on every rank."""
+        """Return how far the loader has come. It is plain JSON, and the same on every rank."""
         return self._schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from featshard.format.address import is_url
 from featshard.store import Store, reader_of
-from featshard.training.catalog import Catalog
+from featshard.training.batch_reader import BatchReader
+from featshard.training.eligible import EligibleItems
+from featshard.training.filtering import Where
 from featshard.training.interface import Loader
-from featshard.training.options import Options, require_count
-from featshard.training.reading import BatchReader
+from featshard.training.options import LoaderOptions, require_count
 from featshard.training.schedule import Schedule
-from featshard.training.where import Where
 from featshard.util.extras import optional
 
 StoreLike = Store | str | os.PathLike[str]
@@ -49,8 +49,8 @@ def loader(
 ) -> Loader:
     """Return padded batches of one store or several. docs/training.md explains each argument."""
     optional("torch", "torch", "the loader")
-    from featshard.training.trainers import TorchLoader, TrainerDataset
-    from featshard.training.workers import Feed
+    from featshard.training.dataloader import TorchLoader, TrainerDataset
+    from featshard.training.workers import BatchStream
 
     given = [store] if isinstance(store, Store | str | os.PathLike) else store
     stores = [
@@ -64,7 +64,7 @@ def loader(
     require_count("num_workers", num_workers, 0)
     if read_threads is not None:
         require_count("read_threads", read_threads, 1)
-    options = Options(
+    options = LoaderOptions(
         features=reader_of(stores[0]).chosen(features),
         max_duration=max_duration,
         max_frames=max_frames,
@@ -87,7 +87,7 @@ def loader(
         "worker_init_fn": worker_init_fn,
         "persistent_workers": persistent_workers and num_workers > 0,
     }
-    catalog = Catalog(stores, options, duration_range, where)
-    schedule = Schedule(stores, catalog, options, rank, world_size)
-    reader = BatchReader(stores, options, catalog.crop, read_threads)
-    return TorchLoader(TrainerDataset(schedule, Feed(reader, transform, workers)))
+    eligible = EligibleItems(stores, options, duration_range, where)
+    schedule = Schedule(stores, eligible, options, rank, world_size)
+    reader = BatchReader(stores, options, eligible.crop, read_threads)
+    return TorchLoader(TrainerDataset(schedule, BatchStream(reader, transform, workers)))

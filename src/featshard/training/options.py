@@ -8,7 +8,7 @@ BUDGETS = ("max_duration", "max_frames", "max_samples", "max_items")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class LoaderOptions:
     features: tuple[str, ...]
     max_duration: float | None = None
     max_frames: int | None = None
@@ -42,7 +42,7 @@ class Options:
 
     @property
     def run_length(self) -> int:
-        """Return how many neighbouring items are shuffled as one, and so read in one sweep.
+        """Return how many neighbouring items are shuffled as one, and so read with one request.
 
         A buffer then holds four runs for each item of a batch, so few items of a batch share a run.
         """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from featshard.errors import FeatshardError, plural
-from featshard.training.options import Options
+from featshard.training.options import LoaderOptions
 
 _JITTER = 0.01  # of the lengths, when sorting: the same items then do not meet in every epoch
 _BUFFER_IN_STORED_ORDER = 4  # batches; with nothing to mix, the buffer only reads ahead
@@ -15,8 +15,8 @@ _DRAWS = 64  # of an epoch's order; nearly always the first has a number of batc
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Batches as slices of `order`. Those of one window are read together."""
+class BatchOrder:
+    """Batches as slices of `order`. Those of one window, which is a shuffle buffer, are read together."""
 
     order: np.ndarray
     starts: np.ndarray
@@ -29,51 +29,58 @@ class Plan:
     def batch(self, step: int) -> np.ndarray:
         return self.order[self.starts[step] : self.starts[step] + self.sizes[step]]
 
-    def select(self, steps: np.ndarray | slice) -> "Plan":
-        return Plan(self.order, self.starts[steps], self.sizes[steps], self.windows[steps])
+    def select(self, steps: np.ndarray | slice) -> "BatchOrder":
+        return BatchOrder(self.order, self.starts[steps], self.sizes[steps], self.windows[steps])
 
-    def packed(self) -> "Plan":
+    def packed(self) -> "BatchOrder":
         """Return the same batches, holding no other items."""
         starts = np.cumsum(self.sizes) - self.sizes
-        places = np.repeat(self.starts - starts, self.sizes)
-        places += np.arange(len(places))
-        return Plan(self.order[places], starts, self.sizes.copy(), self.windows.copy())
+        indices = np.repeat(self.starts - starts, self.sizes)
+        indices += np.arange(len(indices))
+        return BatchOrder(self.order[indices], starts, self.sizes.copy(), self.windows.copy())
 
-    def share(self, rank: int, world_size: int) -> "Plan":
+    def share(self, rank: int, world_size: int) -> "BatchOrder":
         """Return a rank's batches. They are neighbours, so that ranks seldom read the same window."""
         steps = len(self) // world_size
         return self.select(slice(rank * steps, (rank + 1) * steps)).packed()
 
-    def rest(self, world_size: int, done: int) -> "Plan":
+    def rest(self, world_size: int, done: int) -> "BatchOrder":
         """Return the batches that are left when each rank has taken `done` steps."""
         return self.select(np.arange(len(self)).reshape(world_size, -1)[:, done:].ravel()).packed()
 
 
 @dataclass(frozen=True)
-class Items:
-    """The items of stores with `counts` items each. An item's cap is the size of its largest batch."""
+class ItemSizes:
+    """The items of stores with `counts` items each.
+
+    `batch_limits` has the size of each item's largest batch.
+    """
 
     lengths: np.ndarray
-    caps: np.ndarray
+    batch_limits: np.ndarray
     counts: Sequence[int]
 
 
-def draw_epoch(items: Items, options: Options, epoch: int, attempt: int = 0) -> Plan:
+def draw_epoch(items: ItemSizes, options: LoaderOptions, epoch: int, attempt: int = 0) -> BatchOrder:
     """Return an epoch's batches, as full as they come. Their number changes a little with the epoch."""
     random = np.random.default_rng([options.seed, epoch, attempt] if attempt else [options.seed, epoch])
     order = _draw(items.counts, options, random)
     if options.shuffle:
         order = _shuffle_runs(order, options.run_length, random)
-    return _shuffle_steps(_cut_windows(order, items.lengths, items.caps, options, random), options, random)
+    return _shuffle_steps(
+        _cut_windows(order, items.lengths, items.batch_limits, options, random), options, random
+    )
 
 
-def count_batches(items: Items, options: Options, first: Plan) -> int:
+def count_batches(items: ItemSizes, options: LoaderOptions, first: BatchOrder) -> int:
     """Return the number of batches in every epoch, over all ranks, given the draw of epoch 0."""
-    varies = (options.shuffle or options.weights is not None) and items.caps.min() < items.caps.max()
+    varies = (
+        options.shuffle or options.weights is not None
+    ) and items.batch_limits.min() < items.batch_limits.max()
     return _even_count(first, options, math.sqrt(len(first)) / 4 if varies else 0)  # about two deviations
 
 
-def plan_epoch(items: Items, options: Options, epoch: int, count: int) -> Plan:
+def plan_epoch(items: ItemSizes, options: LoaderOptions, epoch: int, count: int) -> BatchOrder:
     """Return an epoch of exactly `count` batches: trainers ask for the length once, and then trust it."""
     for attempt in range(_DRAWS):
         plan = draw_epoch(items, options, epoch, attempt)
@@ -83,12 +90,12 @@ def plan_epoch(items: Items, options: Options, epoch: int, count: int) -> Plan:
     return with_count(_shuffle_steps(draw_epoch(items, options, 0), options, random), count)
 
 
-def even_out(plan: Plan, options: Options) -> Plan:
+def even_out(plan: BatchOrder, options: LoaderOptions) -> BatchOrder:
     """Return a plan with as many batches for each rank, changed as little as can be."""
     return with_count(plan, _even_count(plan, options, 0))
 
 
-def with_count(plan: Plan, count: int) -> Plan:
+def with_count(plan: BatchOrder, count: int) -> BatchOrder:
     """Drop the last batches, or split the largest in two, until there are `count`."""
     for _ in range(count - len(plan)):
         step = int(plan.sizes.argmax())
@@ -100,7 +107,7 @@ def with_count(plan: Plan, count: int) -> Plan:
     return plan.select(slice(count))
 
 
-def _even_count(plan: Plan, options: Options, margin: float) -> int:
+def _even_count(plan: BatchOrder, options: LoaderOptions, margin: float) -> int:
     ranks, items = options.world_size, len(plan.order)
     if options.drop_last:
         if len(plan) < ranks:
@@ -117,7 +124,7 @@ def _even_count(plan: Plan, options: Options, margin: float) -> int:
     return min(-(-(len(plan) + round(margin)) // ranks), items // ranks) * ranks
 
 
-def _shuffle_steps(plan: Plan, options: Options, random: np.random.Generator) -> Plan:
+def _shuffle_steps(plan: BatchOrder, options: LoaderOptions, random: np.random.Generator) -> BatchOrder:
     if not options.shuffle:
         return plan
     steps = random.permutation(len(plan))
@@ -126,15 +133,15 @@ def _shuffle_steps(plan: Plan, options: Options, random: np.random.Generator) ->
     return plan.select(steps)
 
 
-def _draw(counts: Sequence[int], options: Options, random: np.random.Generator) -> np.ndarray:
+def _draw(counts: Sequence[int], options: LoaderOptions, random: np.random.Generator) -> np.ndarray:
     """Return the epoch's items. With weights, each store gives whole passes and a random part of one."""
     total = sum(counts)
     everything = np.arange(total, dtype=np.min_scalar_type(total))
     if options.weights is None:
         return everything
-    marks = np.rint(np.cumsum([0, *options.weights]) * total / sum(options.weights)).astype(np.int64)
+    bounds = np.rint(np.cumsum([0, *options.weights]) * total / sum(options.weights)).astype(np.int64)
     parts = []
-    for own, wanted in zip(np.split(everything, np.cumsum(counts)[:-1]), np.diff(marks), strict=True):
+    for own, wanted in zip(np.split(everything, np.cumsum(counts)[:-1]), np.diff(bounds), strict=True):
         if wanted:
             passes, rest = divmod(wanted, len(own))
             parts += [np.tile(own, passes), np.sort(_shuffle_runs(own, options.run_length, random)[:rest])]
@@ -152,11 +159,15 @@ def _shuffle_runs(items: np.ndarray, run: int, random: np.random.Generator) -> n
 
 
 def _cut_windows(
-    order: np.ndarray, lengths: np.ndarray, caps: np.ndarray, options: Options, random: np.random.Generator
-) -> Plan:
+    order: np.ndarray,
+    lengths: np.ndarray,
+    batch_limits: np.ndarray,
+    options: LoaderOptions,
+    random: np.random.Generator,
+) -> BatchOrder:
     """Cut `order` into batches, rearranging it within each window. Leftovers join the next window."""
     buffer = options.buffer_batches if options.shuffle or options.bucket else _BUFFER_IN_STORED_ORDER
-    expected = np.reciprocal(caps[order], dtype=np.float32).sum(dtype=np.float64)
+    expected = np.reciprocal(batch_limits[order], dtype=np.float32).sum(dtype=np.float64)
     count = max(1, round(float(expected) / buffer))
     sizes, first = [], 0
     for window in range(count):
@@ -167,31 +178,31 @@ def _cut_windows(
         if options.bucket:
             jitter = random.uniform(1 - _JITTER, 1 + _JITTER, len(items)) if options.shuffle else 1
             items[:] = items[np.argsort(lengths[items] * jitter, kind="stable")]
-        found = _full_batches(caps[items])
+        found = _full_batches(batch_limits[items])
         if options.bucket and options.shuffle:
             # Cut from both ends towards a random place, or the longest would always be left over.
             found = found[: random.integers(len(found) + 1)]
             rest = items[sum(found) :]
             rest[:] = rest[::-1].copy()
-            found += _full_batches(caps[rest])
+            found += _full_batches(batch_limits[rest])
         first += sum(found)
         if window == count - 1 and first < end and not options.drop_last:
             found.append(end - first)
         sizes.append(np.array(found, np.int64))
     flat = np.concatenate(sizes)
     windows = np.repeat(np.arange(count, dtype=np.int32), list(map(len, sizes)))
-    return Plan(order, np.cumsum(flat) - flat, flat, windows)
+    return BatchOrder(order, np.cumsum(flat) - flat, flat, windows)
 
 
-def _full_batches(caps: np.ndarray) -> list[int]:
+def _full_batches(batch_limits: np.ndarray) -> list[int]:
     """Return the sizes of the batches that these items fill in turn. The rest fit in one more."""
     sizes, size, limit = [], 0, 0
-    for cap in caps.tolist():
-        if size >= cap:
+    for item_limit in batch_limits.tolist():
+        if size >= item_limit:
             sizes.append(size)
             size = 0
-        if size == 0 or cap < limit:
-            limit = cap
+        if size == 0 or item_limit < limit:
+            limit = item_limit
         size += 1
         if size == limit:
             sizes.append(size)

@@ -16,7 +16,7 @@ _MODEL_DIMENSIONS = {"tp", "tensor_parallel", "cp", "context_parallel", "pp", "p
 
 
 class Ranks:
-    """What the user leaves open is looked up at each use, until a pass begins under torch.distributed.
+    """What the user leaves open is looked up at each use, until an epoch begins under torch.distributed.
 
     Lightning and `Trainer` start it, and make their device mesh, only after the user has made the loader.
     """
@@ -49,18 +49,18 @@ class Ranks:
 
 
 def _data_parallel() -> tuple[int, int] | None:
-    """Return this process's place among the model's replicas, and their number."""
+    """Return this process's rank among the model's replicas, and their number."""
     started, module = _started(), sys.modules.get("torch.distributed.device_mesh")
     if started is None or started[1] == 1 or module is None:
         return started
-    places = [started]
+    candidates = [started]
     # PyTorch lists its meshes nowhere, and each trainer keeps its own somewhere else.
     for mesh in gc.get_referrers(module.DeviceMesh):
         if type(mesh) is module.DeviceMesh and mesh.mesh_dim_names and mesh.size() == started[1]:
             of_data = [name not in _MODEL_DIMENSIONS for name in mesh.mesh_dim_names]
             sizes, own = np.where(of_data, mesh.shape, 1), np.where(of_data, mesh.get_coordinate(), 0)
-            places.append((int(np.ravel_multi_index(tuple(own), sizes)), int(math.prod(sizes))))
-    return min(places, key=lambda place: place[1])
+            candidates.append((int(np.ravel_multi_index(tuple(own), sizes)), int(math.prod(sizes))))
+    return min(candidates, key=lambda pair: pair[1])
 
 
 def _started() -> tuple[int, int] | None:

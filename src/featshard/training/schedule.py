@@ -10,9 +10,9 @@ from typing import Any
 from featshard.errors import FeatshardError, plural
 from featshard.store import Store
 from featshard.training import order
-from featshard.training.catalog import Catalog
-from featshard.training.options import Options, require_count
-from featshard.training.order import Plan
+from featshard.training.eligible import EligibleItems
+from featshard.training.options import LoaderOptions, require_count
+from featshard.training.order import BatchOrder
 from featshard.training.ranks import Ranks
 from featshard.util.files import checksum, digest
 
@@ -21,7 +21,7 @@ _WAY_OUT = "To go on from the start of an epoch instead, call `set_epoch` and lo
 
 
 @dataclass
-class Place:
+class Cursor:
     """One `for` over the loader, and how far it has come."""
 
     epoch: int
@@ -37,19 +37,19 @@ class Schedule:
     def __init__(
         self,
         stores: Sequence[Store],
-        catalog: Catalog,
-        options: Options,
+        eligible: EligibleItems,
+        options: LoaderOptions,
         rank: int | None,
         world_size: int | None,
     ) -> None:
-        self.stores, self._positions, self.options = stores, catalog.positions, options
-        self._items = order.Items(catalog.lengths, catalog.caps, catalog.counts)
+        self.stores, self._positions, self.options = stores, eligible.positions, options
+        self._items = order.ItemSizes(eligible.lengths, eligible.batch_limits, eligible.counts)
         self._ranks = Ranks(rank, world_size)
-        self.place = Place(0)
-        self._lead = 0  # of this loader's epochs over a trainer's count of them
-        self._was_announced = False  # a trainer has begun an epoch at the loaded place
+        self.cursor = Cursor(0)
+        self._epoch_offset = 0  # of this loader's epochs over a trainer's count of them
+        self._trainer_has_resumed = False  # a trainer has begun an epoch at the loaded cursor
         self._counts: dict[int, int] = {}  # the batches of an epoch, for each number of ranks
-        self._planned: tuple[object, Plan, str] | None = None
+        self._planned: tuple[object, BatchOrder, str] | None = None
 
     @property
     def items(self) -> int:
@@ -65,88 +65,88 @@ class Schedule:
 
     def set_epoch(self, epoch: int) -> None:
         require_count("epoch", epoch, 0)
-        self._lead = 0
-        self.place = self._unused_place() if epoch == self.place.epoch else Place(int(epoch))
+        self._epoch_offset = 0
+        self.cursor = self._unused_cursor() if epoch == self.cursor.epoch else Cursor(int(epoch))
 
     def follow_trainer(self, epoch: int) -> None:
         """Take a trainer's epoch, which Lightning tells only after it has called `iter`.
 
-        A loaded place wins over that count, which runs ahead when training was stopped within an epoch.
+        A loaded cursor wins over that count, which runs ahead when training was stopped within an epoch.
         """
-        place = self.place
-        if place.is_loaded and not place.has_begun:
-            is_finished = place.step == len(self.plan(place)) and epoch != place.epoch
-            own = place.epoch + (is_finished or self._was_announced)
-            self._lead, self._was_announced = own - epoch, own == place.epoch
-            if own == place.epoch:
-                self._warn_if_cut_short(place)
+        cursor = self.cursor
+        if cursor.is_loaded and not cursor.has_begun:
+            is_finished = cursor.step == len(self.plan(cursor)) and epoch != cursor.epoch
+            own = cursor.epoch + (is_finished or self._trainer_has_resumed)
+            self._epoch_offset, self._trainer_has_resumed = own - epoch, own == cursor.epoch
+            if own == cursor.epoch:
+                self._warn_if_cut_short(cursor)
                 return
-            moved = Place(own, is_loaded=True)
+            moved = Cursor(own, is_loaded=True)
         else:
-            moved = Place(max(0, epoch + self._lead))
-        if place.has_begun:
-            self.place = moved
+            moved = Cursor(max(0, epoch + self._epoch_offset))
+        if cursor.has_begun:
+            self.cursor = moved
         else:
-            vars(place).update(vars(moved))  # an iterator may already wait on it
+            vars(cursor).update(vars(moved))  # an iterator may already wait on it
 
-    def _warn_if_cut_short(self, place: Place) -> None:
-        steps = len(self.plan(place)) + sum(done for _, done in place.earlier)
-        if place.earlier and (lost := steps - self.steps_per_epoch()) > 0:
+    def _warn_if_cut_short(self, cursor: Cursor) -> None:
+        steps = len(self.plan(cursor)) + sum(done for _, done in cursor.earlier)
+        if cursor.earlier and (lost := steps - self.steps_per_epoch()) > 0:
             warnings.warn(
                 "the state is from fewer ranks, and a trainer that counts the steps itself will leave out "
                 f"this epoch's last {plural(lost, 'step')}. Add ranks at the end of an epoch to avoid that.",
                 stacklevel=4,
             )
 
-    def begin(self) -> Place:
-        """Return the place of a new `for`. Older ones go on, but no longer count."""
+    def begin(self) -> Cursor:
+        """Return the cursor of a new `for`. Older ones go on, but no longer count."""
         self._ranks.settle()
-        self.place = self._unused_place()
-        return self.place
+        self.cursor = self._unused_cursor()
+        return self.cursor
 
-    def _unused_place(self) -> Place:
-        return Place(self.place.epoch) if self.place.has_begun else dataclasses.replace(self.place)
+    def _unused_cursor(self) -> Cursor:
+        return Cursor(self.cursor.epoch) if self.cursor.has_begun else dataclasses.replace(self.cursor)
 
-    def seed(self, place: Place) -> list[int]:
+    def seed(self, cursor: Cursor) -> list[int]:
         """Return what, with a step's number, seeds its crops and its transform."""
-        stage = [len(place.earlier)] if place.earlier else []
-        return [self.options.seed, place.epoch, self.rank, *stage]
+        stage = [len(cursor.earlier)] if cursor.earlier else []
+        return [self.options.seed, cursor.epoch, self.rank, *stage]
 
-    def plan(self, place: Place) -> Plan:
-        """Return this rank's batches, as positions. `place.step` counts within them."""
-        return self._plan(place)[0]
+    def plan(self, cursor: Cursor) -> BatchOrder:
+        """Return this rank's batches, as positions. `cursor.step` counts within them."""
+        return self._plan(cursor)[0]
 
-    def _plan(self, place: Place) -> tuple[Plan, str]:
+    def _plan(self, cursor: Cursor) -> tuple[BatchOrder, str]:
         rank, ranks = self._ranks.get()
-        if place.ranks not in (None, ranks):
-            if place.step:
-                place.earlier = (*place.earlier, (place.ranks or 1, place.step))
-            place.step = 0
-        place.ranks = ranks
-        key = (place.epoch, place.earlier, place.fixed_length, rank, ranks)
+        if cursor.ranks not in (None, ranks):
+            if cursor.step:
+                cursor.earlier = (*cursor.earlier, (cursor.ranks or 1, cursor.step))
+            cursor.step = 0
+        cursor.ranks = ranks
+        key = (cursor.epoch, cursor.earlier, cursor.fixed_length, rank, ranks)
         if self._planned is None or self._planned[0] != key:
             self._planned = None  # its memory is needed for the next
-            whole, plan_digest = self._whole(place)
+            whole, plan_digest = self._for_all_ranks(cursor)
             self._planned = key, whole.share(rank, ranks), plan_digest
         return self._planned[1:]
 
-    def _whole(self, place: Place) -> tuple[Plan, str]:
+    def _for_all_ranks(self, cursor: Cursor) -> tuple[BatchOrder, str]:
         """Return the batches of all ranks, and their digest."""
-        sizes = [*(ranks for ranks, _ in place.earlier), place.ranks or 1]
+        sizes = [*(ranks for ranks, _ in cursor.earlier), cursor.ranks or 1]
         options = self._for_ranks(sizes[0])
-        if not place.fixed_length:
-            plan = order.even_out(order.draw_epoch(self._items, options, place.epoch), options)
-        elif place.epoch == 0 and sizes[0] not in self._counts:  # spares a second draw
+        if not cursor.fixed_length:
+            plan = order.even_out(order.draw_epoch(self._items, options, cursor.epoch), options)
+        elif cursor.epoch == 0 and sizes[0] not in self._counts:  # spares a second draw
             plan = order.draw_epoch(self._items, options, 0)
             plan = order.with_count(plan, self._count(sizes[0], plan))
         else:
-            plan = order.plan_epoch(self._items, options, place.epoch, self._count(sizes[0]))
-        for (before, done), after in zip(place.earlier, sizes[1:], strict=True):
-            plan = self._shared_anew(plan.rest(before, done), after)
+            plan = order.plan_epoch(self._items, options, cursor.epoch, self._count(sizes[0]))
+        for (before, done), after in zip(cursor.earlier, sizes[1:], strict=True):
+            plan = self._redistributed(plan.rest(before, done), after)
         plan = dataclasses.replace(plan, order=self._positions[plan.order])
         return plan, digest([checksum(part.data) for part in (plan.order, plan.starts, plan.sizes)])
 
-    def _shared_anew(self, rest: Plan, ranks: int) -> Plan:
+    def _redistributed(self, rest: BatchOrder, ranks: int) -> BatchOrder:
         if self.options.drop_last:
             return order.with_count(rest, len(rest) - len(rest) % ranks)
         if len(rest) > len(rest.order) // ranks * ranks:
@@ -156,42 +156,42 @@ class Schedule:
             )
         return order.even_out(rest, self._for_ranks(ranks))
 
-    def _count(self, ranks: int, first: Plan | None = None) -> int:
+    def _count(self, ranks: int, first: BatchOrder | None = None) -> int:
         if ranks not in self._counts:
             options = self._for_ranks(ranks)
             first = order.draw_epoch(self._items, options, 0) if first is None else first
             self._counts[ranks] = order.count_batches(self._items, options, first)
         return self._counts[ranks]
 
-    def _for_ranks(self, ranks: int) -> Options:
+    def _for_ranks(self, ranks: int) -> LoaderOptions:
         return dataclasses.replace(self.options, world_size=ranks)
 
     def state_dict(self) -> dict[str, Any]:
-        place = self.place
-        plan_digest = self._plan(place)[1]
+        cursor = self.cursor
+        plan_digest = self._plan(cursor)[1]
         return {
-            "epoch": place.epoch,
-            "step": place.step,
+            "epoch": cursor.epoch,
+            "step": cursor.step,
             "stores": [store.info["digest"] for store in self.stores],
-            "settings": self._settings(place.ranks or 1),
+            "settings": self._settings(cursor.ranks or 1),
             "plan": plan_digest,
-            "earlier_ranks": list(map(list, place.earlier)),
-            "fixed_length": place.fixed_length,
+            "earlier_ranks": list(map(list, cursor.earlier)),
+            "fixed_length": cursor.fixed_length,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place = self._saved_place(state)
-        whole, plan_digest = self._whole(place)
-        if state["plan"] != plan_digest or place.step * (place.ranks or 1) > len(whole):
+        cursor = self._saved_cursor(state)
+        whole, plan_digest = self._for_all_ranks(cursor)
+        if state["plan"] != plan_digest or cursor.step * (cursor.ranks or 1) > len(whole):
             raise FeatshardError(
                 "the state follows another order: `duration_range` or `where` chose other items, or "
                 f"featshard or NumPy changed version. {_WAY_OUT}"
             )
-        if place.ranks != self._ranks.get()[1] and self._ranks.are_known:
-            self._plan(place)  # they may be unable to share the rest
-        self.place, self._was_announced = place, False
+        if cursor.ranks != self._ranks.get()[1] and self._ranks.are_known:
+            self._plan(cursor)  # they may be unable to share the rest
+        self.cursor, self._trainer_has_resumed = cursor, False
 
-    def _saved_place(self, state: Mapping[str, Any]) -> Place:
+    def _saved_cursor(self, state: Mapping[str, Any]) -> Cursor:
         if not isinstance(state, Mapping) or not set(state) >= _STATE_KEYS:
             raise FeatshardError("this is not a loader's state. Pass what `state_dict()` returned.")
         if list(state["stores"]) != [store.info["digest"] for store in self.stores]:
@@ -209,7 +209,7 @@ class Schedule:
         require_count("step", state["step"], 0)
         earlier = tuple((int(size), int(steps)) for size, steps in state.get("earlier_ranks", ()))
         fixed_length = state.get("fixed_length", False)
-        return Place(int(state["epoch"]), int(state["step"]), ranks, earlier, fixed_length, is_loaded=True)
+        return Cursor(int(state["epoch"]), int(state["step"]), ranks, earlier, fixed_length, is_loaded=True)
 
     def _settings(self, ranks: int) -> dict[str, Any]:
         values = dataclasses.asdict(self._for_ranks(ranks))

@@ -34,7 +34,7 @@ class TrainerMixin(_Base):
         return test_dataset if isinstance(test_dataset, Loader) else super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        from featshard.training.trainers import TorchLoader
+        from featshard.training.dataloader import TorchLoader
 
         if not isinstance(dataloader, TorchLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)

@@ -1,4 +1,4 @@
-"""Hands the steps of a pass to a DataLoader, whose workers read and transform their batches."""
+"""Hands the steps of an epoch to a DataLoader, whose workers read and transform their batches."""
 
 import random
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -11,28 +11,28 @@ import torch
 
 from featshard.errors import FeatshardError
 from featshard.training.batch import Batch
-from featshard.training.order import Plan
-from featshard.training.reading import BatchReader
+from featshard.training.batch_reader import BatchReader
+from featshard.training.order import BatchOrder
 
 Transform = Callable[[Batch], Any]
 
 
 @dataclass(frozen=True)
-class _Task:
+class _WorkerStep:
     """One step. Workers that persist learn each epoch's plan from their first task in it."""
 
     step: int
     seed: Sequence[int]
-    share: tuple[Plan, range] | None = None  # all this worker's batches, and their steps
+    share: tuple[BatchOrder, range] | None = None  # all this worker's batches, and their steps
     batch: Batch | None = None  # where the main process has read it
 
 
-class _Steps(torch.utils.data.Dataset):
+class _WorkerDataset(torch.utils.data.Dataset):
     def __init__(self, reader: BatchReader, transform: Transform | None) -> None:
         self._reader, self._transform = reader, transform
         self.batches: Generator[Batch, None, None] | None = None
 
-    def __getitem__(self, task: _Task) -> Any:
+    def __getitem__(self, task: _WorkerStep) -> Any:
         if task.share:
             self.close()
             self.batches = self._reader.read(*task.share, task.seed)
@@ -47,16 +47,16 @@ class _Steps(torch.utils.data.Dataset):
             self.batches.close()
 
 
-class _Tasks:
+class _WorkerSampler:
     """The DataLoader's sampler."""
 
-    current: Iterator[_Task]
+    current: Iterator[_WorkerStep]
 
-    def __iter__(self) -> Iterator[_Task]:
+    def __iter__(self) -> Iterator[_WorkerStep]:
         return self.current
 
 
-class Feed:
+class BatchStream:
     """Workers take the steps in turn, and DataLoader asks them in turn: their number changes nothing."""
 
     def __init__(self, reader: BatchReader, transform: Transform | None, workers: Mapping[str, Any]) -> None:
@@ -64,9 +64,9 @@ class Feed:
         self._kept: Any = None  # the DataLoader, where its workers persist
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Feed, (self._reader, self._transform, self._workers)
+        return BatchStream, (self._reader, self._transform, self._workers)
 
-    def batches(self, plan: Plan, first: int, seed: Sequence[int]) -> Generator[Any, None, None]:
+    def batches(self, plan: BatchOrder, first: int, seed: Sequence[int]) -> Generator[Any, None, None]:
         loader = self._data_loader() if self._kept is None else self._kept
         if loader.persistent_workers:
             self._kept = loader
@@ -88,28 +88,28 @@ class Feed:
         if self._reader.needs_one_process and not self._transform:
             workers = {"pin_memory": workers["pin_memory"]}
         return torch.utils.data.DataLoader(
-            _Steps(self._reader, self._transform),
+            _WorkerDataset(self._reader, self._transform),
             batch_size=None,
-            sampler=_Tasks(),
+            sampler=_WorkerSampler(),
             collate_fn=unchanged,
             generator=torch.Generator(),
             **workers,
         )
 
     def _tasks(
-        self, plan: Plan, steps: range, seed: Sequence[int], workers: int
-    ) -> Generator[_Task, None, None]:
+        self, plan: BatchOrder, steps: range, seed: Sequence[int], workers: int
+    ) -> Generator[_WorkerStep, None, None]:
         if workers and self._reader.needs_one_process:
             with closing(self._reader.read(plan.select(slice(steps.start, None)), steps, seed)) as batches:
                 for step, batch in zip(steps, batches, strict=True):
-                    yield _Task(step, seed, batch=_as_tensors(batch))
+                    yield _WorkerStep(step, seed, batch=_as_tensors(batch))
             return
         turn = max(1, workers)
         for step in steps[:turn]:
             own = plan.select(slice(step, None, turn))
-            yield _Task(step, seed, (own.packed() if workers else own, range(step, steps.stop, turn)))
+            yield _WorkerStep(step, seed, (own.packed() if workers else own, range(step, steps.stop, turn)))
         for step in steps[turn:]:
-            yield _Task(step, seed)
+            yield _WorkerStep(step, seed)
 
 
 def unchanged(batch: Any) -> Any:

@@ -12,58 +12,58 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from featshard.training.interface import Loader
-from featshard.training.schedule import Place, Schedule
-from featshard.training.workers import Feed, unchanged
+from featshard.training.schedule import Cursor, Schedule
+from featshard.training.workers import BatchStream, unchanged
 
 
 class TrainerDataset(torch.utils.data.Dataset):
     """All that a loader knows. Trainers copy a DataLoader by giving its dataset to a new one."""
 
-    def __init__(self, schedule: Schedule, feed: Feed) -> None:
-        self.schedule, self._feed = schedule, feed
+    def __init__(self, schedule: Schedule, stream: BatchStream) -> None:
+        self.schedule, self._stream = schedule, stream
         self.is_prepared = False  # by Accelerate, whose loaders count the epochs and move the batches
 
     def __len__(self) -> int:
         return self.schedule.items
 
-    def __getitems__(self, step: "_Step") -> Any:
+    def __getitems__(self, step: "_LazyStep") -> Any:
         return step.batch()
 
-    def batches(self, place: Place) -> Generator[Any, None, None]:
-        """Yield the batches from `place` on, and move it along. It is looked at only for the first one."""
-        plan, place.has_begun = self.schedule.plan(place), True
-        with closing(self._feed.batches(plan, place.step, self.schedule.seed(place))) as batches:
-            for batch in _as_prepared(batches, len(plan) - place.step) if self.is_prepared else batches:
-                place.step += 1
+    def batches(self, cursor: Cursor) -> Generator[Any, None, None]:
+        """Yield the batches from `cursor` on, and move it along. It is looked at only for the first one."""
+        plan, cursor.has_begun = self.schedule.plan(cursor), True
+        with closing(self._stream.batches(plan, cursor.step, self.schedule.seed(cursor))) as batches:
+            for batch in _as_prepared(batches, len(plan) - cursor.step) if self.is_prepared else batches:
+                cursor.step += 1
                 yield batch
-        if self.is_prepared and place is self.schedule.place:
-            self.schedule.set_epoch(place.epoch + 1)
+        if self.is_prepared and cursor is self.schedule.cursor:
+            self.schedule.set_epoch(cursor.epoch + 1)
 
 
 def _as_prepared(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    from featshard.training.prepared import as_prepared  # it imports Accelerate
+    from featshard.training.accelerate_support import as_prepared  # it imports Accelerate
 
     return as_prepared(batches, count)
 
 
-class _Step:
-    """Stands for each step of a pass in turn. The steps that a trainer skips are never read."""
+class _LazyStep:
+    """Stands for each step of an epoch in turn. The steps that a trainer skips are never read."""
 
-    def __init__(self, dataset: TrainerDataset, place: Place) -> None:
-        self._dataset, self._place = dataset, place
+    def __init__(self, dataset: TrainerDataset, cursor: Cursor) -> None:
+        self._dataset, self._cursor = dataset, cursor
         self._batches: Generator[Any, None, None] | None = None
         self.number = 0
 
     def batch(self) -> Any:
         if self._batches is None:
-            self._place.step = self.number
-            self._batches = self._dataset.batches(self._place)
+            self._cursor.step = self.number
+            self._batches = self._dataset.batches(self._cursor)
         return next(self._batches)
 
     def finish(self) -> None:
         if self._batches is None:
-            self._place.step = self.number
-        next(self._batches or self._dataset.batches(self._place), None)
+            self._cursor.step = self.number
+        next(self._batches or self._dataset.batches(self._cursor), None)
 
 
 class _Sampler(DistributedSampler, BatchSampler):
@@ -78,10 +78,10 @@ class _Sampler(DistributedSampler, BatchSampler):
     def __len__(self) -> int:
         return self.dataset.schedule.steps_per_epoch()
 
-    def __iter__(self) -> Iterator[_Step]:
+    def __iter__(self) -> Iterator[_LazyStep]:
         schedule = self.dataset.schedule
-        step = _Step(self.dataset, place := schedule.begin())
-        for _ in range(len(schedule.plan(place))):
+        step = _LazyStep(self.dataset, cursor := schedule.begin())
+        for _ in range(len(schedule.plan(cursor))):
             yield step
             step.number += 1
         step.finish()

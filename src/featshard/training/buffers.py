@@ -1,7 +1,7 @@
-"""Memory for batches that is used again: touching fresh pages costs more than reading into them.
+"""BufferPool for batches that is used again: touching fresh pages costs more than reading into them.
 
-In a virtual machine whose host takes idle pages back, it costs ten times as much. So one pass leaves its
-memory to the next, of any loader. Meanwhile the system may take it away, if it runs short.
+In a virtual machine whose host takes idle pages back, it costs ten times as much. So one epoch leaves its
+buffers to the next, of any loader. Meanwhile the system may take it away, if it runs short.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 
 _HUGE_PAGE = 2 << 20
 _SMALLEST = 1 << 20  # malloc reuses smaller blocks by itself
-_spare: list["Memory"] = []  # at most one
+_spare: list["BufferPool"] = []  # at most one
 os.register_at_fork(after_in_child=_spare.clear)  # a child would have to copy each page
 
 
@@ -32,19 +32,19 @@ class _Block:
             self._mapping.madvise(getattr(mmap, advice))
 
 
-class Memory:
-    """It serves one pass at a time. A block comes back when the last array or tensor on it is gone."""
+class BufferPool:
+    """It serves one epoch at a time. A block comes back when the last array or tensor on it is gone."""
 
     def __init__(self) -> None:
         self._free: dict[int, list[_Block]] = {}  # by their size in huge pages
 
     @classmethod
-    def for_a_pass(cls) -> "Memory":
+    def for_epoch(cls) -> "BufferPool":
         with suppress(IndexError):
             return _spare.pop()
         return cls()
 
-    def leave(self) -> None:
+    def hand_on(self) -> None:
         for blocks in list(self._free.values()):
             for block in blocks:
                 block.advise("MADV_FREE")
@@ -70,6 +70,6 @@ class Memory:
         self._free.setdefault(block.pages, []).append(block)
 
 
-def _give_back(owner: "weakref.ref[Memory]", block: _Block) -> None:
+def _give_back(owner: "weakref.ref[BufferPool]", block: _Block) -> None:
     if (memory := owner()) is not None:
         memory.add(block)

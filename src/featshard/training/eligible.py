@@ -9,19 +9,19 @@ from featshard.errors import FeatshardError, plural
 from featshard.format.layout import Layout
 from featshard.store import Store, reader_of
 from featshard.training.crop import Crop
-from featshard.training.options import Options
-from featshard.training.where import Where, passing
+from featshard.training.filtering import Where, passing
+from featshard.training.options import LoaderOptions
 
-_NO_CAP = 2**31 - 1
+_NO_LIMIT = 2**31 - 1
 
 
-class Catalog:
-    """Numbers the chosen items of all stores in turn, and holds the position, length and cap of each."""
+class EligibleItems:
+    """The items of all stores that pass the filters, each with its position, length and batch limit."""
 
     def __init__(
         self,
         stores: Sequence[Store],
-        options: Options,
+        options: LoaderOptions,
         duration_range: tuple[float | None, float | None] | None,
         where: Where | None,
     ) -> None:
@@ -37,20 +37,20 @@ class Catalog:
 
         total = sum(map(len, stores))
         positions = np.empty(total, np.min_scalar_type(total))  # as if the stores were joined end to end
-        lengths, caps = np.empty(total, np.float32), np.empty(total, np.int32)
+        lengths, batch_limits = np.empty(total, np.float32), np.empty(total, np.int32)
         self.counts: list[int] = []
         self.firsts = np.cumsum([0, *map(len, stores)])
         end = 0
         for store, first in zip(stores, self.firsts, strict=False):
             for chosen, durations, frames in _choose(store, duration_range, where):
-                places = slice(end, end := end + len(chosen))
-                positions[places] = chosen + first
-                lengths[places], caps[places] = self._measure(store, durations, frames)
+                filled = slice(end, end := end + len(chosen))
+                positions[filled] = chosen + first
+                lengths[filled], batch_limits[filled] = self._measure(store, durations, frames)
             self.counts.append(end - sum(self.counts))
-        self.positions, self.lengths, self.caps = positions[:end], lengths[:end], caps[:end]
+        self.positions, self.lengths, self.batch_limits = positions[:end], lengths[:end], batch_limits[:end]
         self._check_counts(stores)
         self._warn_of_oversized(stores)
-        np.maximum(self.caps, 1, out=self.caps)
+        np.maximum(self.batch_limits, 1, out=self.batch_limits)
 
     def _measure(self, store: Store, durations: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the length to sort by, and how many items as long as each one fit in a batch."""
@@ -61,12 +61,14 @@ class Catalog:
             if self.crop and self._varying.name in self.crop.frames:
                 lengths = np.minimum(lengths, self.crop.frames[self._varying.name])
         samples = np.rint(durations * ((self._timed and self._timed.sample_rate) or 0))
-        caps = np.full(len(durations), min(options.max_items or _NO_CAP, _NO_CAP), np.float64)
+        batch_limits = np.full(len(durations), min(options.max_items or _NO_LIMIT, _NO_LIMIT), np.float64)
         budgets = (options.max_duration, options.max_frames, options.max_samples)
         for budget, costs in zip(budgets, (durations, lengths, samples), strict=True):
             if budget:  # the margin keeps ten items of 0.1 s within 1 s
-                np.fmin(caps, np.floor(budget / np.maximum(costs, 1e-9) * (1 + 1e-12)), out=caps)
-        return lengths, caps
+                np.fmin(
+                    batch_limits, np.floor(budget / np.maximum(costs, 1e-9) * (1 + 1e-12)), out=batch_limits
+                )
+        return lengths, batch_limits
 
     def _check_counts(self, stores: Sequence[Store]) -> None:
         weights = self._options.weights or [not any(self.counts)] * len(stores)
@@ -78,8 +80,8 @@ class Catalog:
                 )
 
     def _warn_of_oversized(self, stores: Sequence[Store]) -> None:
-        if count := np.count_nonzero(self.caps == 0):
-            position = int(self.positions[self.caps.argmin()])
+        if count := np.count_nonzero(self.batch_limits == 0):
+            position = int(self.positions[self.batch_limits.argmin()])
             number = int(np.searchsorted(self.firsts, position, "right")) - 1
             item = stores[number][position - self.firsts[number]]
             warnings.warn(

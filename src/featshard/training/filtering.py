@@ -10,23 +10,23 @@ from featshard.errors import suggest
 from featshard.format import sweep
 from featshard.format.index import Rows
 from featshard.format.layout import Layout
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 
 Where = Callable[[Mapping[str, Any]], bool]
 
 
-def passing(reader: Reader, positions: Sequence[int], where: Where) -> np.ndarray:
+def passing(reader: StoreReader, positions: Sequence[int], where: Where) -> np.ndarray:
     """Tell for each of the ascending positions whether `where` keeps its item."""
     rows = reader.index.rows(positions)
     features = _FeatureColumns(reader, rows)
-    items = (_Item(values, features, place) for place, values in enumerate(reader.metadata_of(rows)))
+    items = (_Item(values, features, index) for index, values in enumerate(reader.metadata_of(rows)))
     return np.fromiter((bool(where(item)) for item in items), bool, len(rows))
 
 
 class _FeatureColumns:
     """A feature is read when `where` first asks for it, and then for all these rows at once."""
 
-    def __init__(self, reader: Reader, rows: Rows) -> None:
+    def __init__(self, reader: StoreReader, rows: Rows) -> None:
         self._reader, self._rows = reader, rows
         self.names = {
             name
@@ -55,16 +55,16 @@ class _FeatureColumns:
 
 
 class _Item(dict[str, Any]):
-    __slots__ = ("_features", "_place")
+    __slots__ = ("_features", "_index")
 
-    def __init__(self, values: dict[str, Any], features: _FeatureColumns, place: int) -> None:
+    def __init__(self, values: dict[str, Any], features: _FeatureColumns, index: int) -> None:
         super().__init__(values)
-        self._features, self._place = features, place
+        self._features, self._index = features, index
 
     def __missing__(self, name: str) -> Any:
         if name not in self._features.names:
             raise self._features.refusal(name, list(self))
-        return self._features.column(name)[self._place]
+        return self._features.column(name)[self._index]
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or name in self._features.names

@@ -16,36 +16,36 @@ import numpy as np
 from featshard.format import sweep
 from featshard.format.index import Rows
 from featshard.format.layout import Layout
-from featshard.format.reader import Reader
+from featshard.format.reader import StoreReader
 from featshard.store import Store, reader_of
-from featshard.training.batch import Batch, Batcher, Targets
+from featshard.training.batch import Batch, Batcher, ReadTargets
+from featshard.training.buffers import BufferPool
 from featshard.training.crop import Crop
-from featshard.training.memory import Memory
-from featshard.training.options import Options
-from featshard.training.order import Plan
+from featshard.training.options import LoaderOptions
+from featshard.training.order import BatchOrder
 
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 16
 _LOCAL_RUN, _REMOTE_RUN = 4 << 20, 16 << 20  # bytes that one thread reads at a time
 # A consumer that takes a whole window within so many seconds gains nothing if the next is read meanwhile.
 # That one then waits, and takes over its memory.
-_PATIENCE = 0.05
-Job = Callable[[], None]
+_FAST_CONSUMER_SECONDS = 0.05
+Read = Callable[[], None]  # one thread's piece of work
 T = TypeVar("T")
 
 
 @dataclass
-class _Window:
+class _ReadWindow:
     """Batches that are read together."""
 
-    batches: deque[tuple[Batch, list[int]]]  # each with its items' places in the stored order
+    batches: deque[tuple[Batch, list[int]]]  # each with its items' indices in the stored order
     metadata: list[Any]  # in the stored order
-    jobs: deque[Job]
+    reads: deque[Read]
     threads: list[Future[None]]
 
 
 class BatchReader:
     def __init__(
-        self, stores: Sequence[Store], options: Options, crop: Crop | None, threads: int | None
+        self, stores: Sequence[Store], options: LoaderOptions, crop: Crop | None, threads: int | None
     ) -> None:
         self._stores, self._options, self._crop = stores, options, crop
         self._readers = list(map(reader_of, stores))
@@ -68,44 +68,47 @@ class BatchReader:
         """A run's items go to many batches. Workers that each fetched their own would cut it into pieces."""
         return self._is_remote and self._options.streaming
 
-    def read(self, plan: Plan, steps: range, seed: Sequence[int]) -> Generator[Batch, None, None]:
+    def read(self, plan: BatchOrder, steps: range, seed: Sequence[int]) -> Generator[Batch, None, None]:
         """Yield the batches of `plan`, which are those of `steps`. The next window is read meanwhile."""
         by_window = plan.windows.__getitem__ if self._options.streaming else None
-        pool, memory = ThreadPoolExecutor(self._threads, "featshard-read"), Memory.for_a_pass()
-        started: deque[_Window] = deque()
+        pool, buffers = ThreadPoolExecutor(self._threads, "featshard-read"), BufferPool.for_epoch()
+        started: deque[_ReadWindow] = deque()
         windows = (
-            self._start([(plan.batch(at), [*seed, steps[at]]) for at in window], pool, memory)
+            self._start([(plan.batch(at), [*seed, steps[at]]) for at in window], pool, buffers)
             for _, window in itertools.groupby(range(len(plan)), by_window)
         )
-        patience = _PATIENCE if self._options.streaming and not self._is_remote else 0
+        delay = _FAST_CONSUMER_SECONDS if self._options.streaming and not self._is_remote else 0
 
         def read_ahead(count: int) -> None:
             started.extend(itertools.islice(windows, max(0, count - len(started))))
 
         try:
-            read_ahead(1 if patience else 2)
+            read_ahead(1 if delay else 2)
             while started:
                 for thread in started[0].threads:
                     thread.result()
                 waited = 0.0
                 while started[0].batches:
-                    batch, places = started[0].batches.popleft()
-                    self._batcher.finish(batch, [started[0].metadata[place] for place in places])
+                    batch, indices = started[0].batches.popleft()
+                    self._batcher.finish(batch, [started[0].metadata[index] for index in indices])
                     handed_out = time.monotonic()
                     yield batch
-                    if (waited := waited + time.monotonic() - handed_out) > patience:
+                    if (waited := waited + time.monotonic() - handed_out) > delay:
                         read_ahead(2)
                 started.popleft()
-                read_ahead(1 if patience else 2)
+                read_ahead(1 if delay else 2)
         finally:
             for window in started:
-                window.jobs.clear()
+                window.reads.clear()
             pool.shutdown(wait=False, cancel_futures=True)
-            memory.leave()
+            buffers.hand_on()
 
     def _start(
-        self, planned: Sequence[tuple[np.ndarray, Sequence[int]]], pool: ThreadPoolExecutor, memory: Memory
-    ) -> _Window:
+        self,
+        planned: Sequence[tuple[np.ndarray, Sequence[int]]],
+        pool: ThreadPoolExecutor,
+        buffers: BufferPool,
+    ) -> _ReadWindow:
         positions = np.concatenate([batch for batch, _ in planned])
         ascending = np.argsort(positions, kind="stable")
         rows = self._rows(positions[ascending].tolist(), pool)
@@ -114,16 +117,16 @@ class BatchReader:
             name: [count for store, own in enumerate(rows) for count in own.frames(self._column(store, name))]
             for name in self._options.features
         }
-        window, targets = _Window(deque(), [None] * len(stores), deque(), []), Targets()
+        window, targets = _ReadWindow(deque(), [None] * len(stores), deque(), []), ReadTargets()
         in_batch_order = iter(np.argsort(ascending).tolist())
         for items, seed in planned:
-            places = list(itertools.islice(in_batch_order, len(items)))
-            lengths = {name: _pick(counts, places) for name, counts in frames.items()}
-            batch = self._batcher.lay_out(_pick(stores, places), lengths, seed, memory, targets)
-            window.batches.append((batch, places))
-        window.jobs.extend(self._jobs(rows, ascending.tolist(), targets, window.metadata))
+            indices = list(itertools.islice(in_batch_order, len(items)))
+            lengths = {name: _pick(counts, indices) for name, counts in frames.items()}
+            batch = self._batcher.lay_out(_pick(stores, indices), lengths, seed, buffers, targets)
+            window.batches.append((batch, indices))
+        window.reads.extend(self._reads(rows, ascending.tolist(), targets, window.metadata))
         window.threads += [
-            pool.submit(_work, window.jobs) for _ in range(min(self._threads, len(window.jobs)))
+            pool.submit(_work, window.reads) for _ in range(min(self._threads, len(window.reads)))
         ]
         return window
 
@@ -143,20 +146,20 @@ class BatchReader:
                 rows.append(reader.index.rows(own))
         return rows
 
-    def _jobs(
-        self, rows: list[Rows], slots: list[int], targets: Targets, metadata: list[Any]
-    ) -> Iterator[Job]:
-        """`slots` has each row's place in `targets`."""
+    def _reads(
+        self, rows: list[Rows], slots: list[int], targets: ReadTargets, metadata: list[Any]
+    ) -> Iterator[Read]:
+        """`slots` has each row's index in `targets`."""
         first = 0
         for reader, layouts, own in zip(self._readers, self._batcher.layouts, rows, strict=True):
             for part in self._for_each_thread(len(own)):
                 yield functools.partial(_read_metadata, reader, own[part], metadata, first + part.start)
             for part in self._runs(own, layouts):
-                run, places = own[part], slots[first + part.start : first + part.stop]
+                run, indices = own[part], slots[first + part.start : first + part.stop]
                 for layout in layouts:
-                    outs = _pick(targets.outs[layout.name], places)
+                    outs = _pick(targets.outs[layout.name], indices)
                     firsts = (
-                        _pick(found, places) if (found := targets.first_frames.get(layout.name)) else None
+                        _pick(found, indices) if (found := targets.first_frames.get(layout.name)) else None
                     )
                     yield functools.partial(self._read_feature, reader, layout, run, firsts, outs)
             first += len(own)
@@ -166,10 +169,10 @@ class BatchReader:
         gap, most = max(2, self._options.run_length), _REMOTE_RUN if self._is_remote else _LOCAL_RUN
         first = size = 0
         sizes = zip(*(rows.sizes(layout.column) for layout in layouts), strict=True)
-        for place, own_sizes in enumerate(sizes):
-            if place and (size >= most or rows.positions[place] - rows.positions[place - 1] >= gap):
-                yield slice(first, place)
-                first, size = place, 0
+        for index, own_sizes in enumerate(sizes):
+            if index and (size >= most or rows.positions[index] - rows.positions[index - 1] >= gap):
+                yield slice(first, index)
+                first, size = index, 0
             size += sum(own_sizes)
         if rows:
             yield slice(first, len(rows))
@@ -179,7 +182,12 @@ class BatchReader:
         return [slice(first, first + size) for first in range(0, count, size)]
 
     def _read_feature(
-        self, reader: Reader, layout: Layout, rows: Rows, firsts: list[int] | None, outs: list[np.ndarray]
+        self,
+        reader: StoreReader,
+        layout: Layout,
+        rows: Rows,
+        firsts: list[int] | None,
+        outs: list[np.ndarray],
     ) -> None:
         if self._options.streaming:
             sweep.will_read(reader, layout, rows)
@@ -189,18 +197,18 @@ class BatchReader:
             sweep.read_arrays(reader, layout, rows, outs)
 
 
-def _read_metadata(reader: Reader, rows: Rows, into: list[Any], first: int) -> None:
+def _read_metadata(reader: StoreReader, rows: Rows, into: list[Any], first: int) -> None:
     into[first : first + len(rows)] = reader.metadata_of(rows)
 
 
-def _pick(values: Sequence[T], places: Sequence[int]) -> list[T]:
-    return [values[place] for place in places]
+def _pick(values: Sequence[T], indices: Sequence[int]) -> list[T]:
+    return [values[index] for index in indices]
 
 
-def _work(jobs: deque[Job]) -> None:
+def _work(reads: deque[Read]) -> None:
     while True:
         try:
-            job = jobs.popleft()
+            read = reads.popleft()
         except IndexError:
             return
-        job()
+        read()
