@@ -105,7 +105,10 @@ def _draw_marks(plot: Any, tiers: Mapping[str, Sequence[Mark]]) -> None:
 
 def histogram(values: np.ndarray, label: str, counted: str) -> Figure:
     figure, (plot,) = _figure(1, 2.0)
-    plot.hist(values, bins=50, color=_COLOUR)
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    # Values that differ only by rounding cannot be cut into bins.
+    margin = (abs(high) / 10 or 0.5) if math.isclose(low, high, rel_tol=1e-4) else 0
+    plot.hist(values, bins=50, range=(low - margin, high + margin), color=_COLOUR)
     plot.set(xlabel=label, ylabel=counted)
     return figure
 
