@@ -161,7 +161,7 @@ def model_alone(feature: dict[str, Any], state: Path, profile: bool = False) -> 
     run([window(), window()])
     windows = [window() for _ in range(6 if ON_GPU else 1)]
     speed = sum(len(wave) for waves in windows for wave in waves) / 16_000 / seconds_of(lambda: run(windows))
-    print(f"  alone, through {engine.extractor.runner.way}: {speed:,.0f} x")
+    print(f"  alone, through {engine.extractor.runner.backend}: {speed:,.0f} x")
     if profile:
         with torch.profiler.profile() as profiler:
             run(windows[:1])

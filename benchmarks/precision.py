@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 import torch
 
-from featshard.extractors.neural import choosing, runtime, speech_models
+from featshard.extractors.neural import backends, runtime, speech_models
 from featshard.extractors.neural.checkpoint import Checkpoint
 from featshard.extractors.neural.models import blocks
 from featshard.extractors.neural.ops import cpu, parts, plain
@@ -49,16 +49,16 @@ class EmulatedTf32(cpu.Cpu):
 def states_of(family: Any, choice: str, waves: list[np.ndarray]) -> list[np.ndarray]:
     precision, _, not_centred = choice.partition(",")
     if DEVICE.type == "cuda":
-        ops = choosing.ops_for(choosing.ways_for(DEVICE, precision)[0], DEVICE)
+        ops = backends.ops_for(backends.backends_for(DEVICE, precision)[0], DEVICE)
     else:
         ops = {"float32": cpu.Cpu, "tf32": EmulatedTf32}.get(precision, cpu.Widened)(
             DEVICE, runtime.dtype_of(precision)
         )
     centre = (lambda *_: None) if not_centred else blocks.Attention._centre_keys
     with runtime.computing(DEVICE, precision), mock.patch.object(blocks.Attention, "_centre_keys", centre):
-        model = family.own(ops, family.all_layers())
+        model = family.load(ops, family.all_layers())
         if precision.endswith("16") and not not_centred:
-            model(family.probe())
+            model(family.test_batch())
         return [runtime.to_numpy(state) for state in model(waves)]
 
 
@@ -72,7 +72,7 @@ def main(files: list[str]) -> None:
         hub.fetch(model := hub.resolve(name, None), tokenizer=False)
         family = speech_models.family_of(Checkpoint(Path(model.folder)), name, None, None)
         with runtime.computing("cpu"):
-            exact = [state.numpy() for state in family.stock("cpu", "float32", family.all_layers())(waves)]
+            exact = [state.numpy() for state in family.load_stock("cpu", family.all_layers())(waves)]
         for choice in CHOICES:
             found = states_of(family, choice, waves)
             errors = [family.error(found[layer], exact[layer]) for layer in (family.depth // 2, -1)]

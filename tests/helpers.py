@@ -222,9 +222,9 @@ def loaded(device: str = "cpu", state: Path = Path(_VERDICTS.name), **settings) 
 
 def use_form(monkeypatch, form: str) -> None:
     """Have models on any device take the steps of one form, such as "plain", which a GPU runs in float32."""
-    from featshard.extractors.neural import choosing
+    from featshard.extractors.neural import backends
 
-    monkeypatch.setattr(choosing, "ways_for", lambda _, precision: [choosing.Way(form, precision)])
+    monkeypatch.setattr(backends, "backends_for", lambda _, precision: [backends.Backend(form, precision)])
 
 
 def flip_bit(path: Path, offset: int, keep_time: bool = True) -> None:

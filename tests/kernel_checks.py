@@ -11,7 +11,7 @@ import torch
 
 from featshard.extractors.neural import speech_models
 from featshard.extractors.neural.checkpoint import Checkpoint
-from featshard.extractors.neural.network import probe_speech
+from featshard.extractors.neural.network import speech_sample
 from featshard.extractors.neural.ops.fused import Fused
 from featshard.extractors.neural.ops.parts import (
     Convolution,
@@ -61,6 +61,11 @@ def steps(ops, rounded_to):
     for width, bias in [(64, None), (80, None), (16, gated), (16, RelativeKeys(values(16, 16) / 4, 9, 3))]:
         qkv, x = values(201, 6 * width), values(201, 2 * width)
         yield f"attend {width} {type(bias).__name__}", ops.attend(qkv, x, 2, packing, bias)
+    far = gated._replace(by_distance=values(1, 129, dtype=exact), gate_scale=gated.gate_scale[:1])
+    yield (
+        "past the bias's reach",
+        ops.attend(values(260, 48), values(260, 16), 1, Packing([260], device), far),
+    )
 
 
 def error(found, expected):
@@ -75,12 +80,12 @@ def check_steps(device, dtype):
 
 
 def check_model(folder, device, dtype, seconds, tolerance):
-    family, speech = speech_models.family_of(Checkpoint(Path(folder)), folder, None, None), probe_speech()
+    family, speech = speech_models.family_of(Checkpoint(Path(folder)), folder, None, None), speech_sample()
     waves = [np.resize(speech[9000:], int(16_000 * length)) / (1 + 9 * n) for n, length in enumerate(seconds)]
     layers = family.all_layers()
-    expected = family.own(Plain(torch.device("cpu"), torch.float32), layers)(waves)
+    expected = family.load(Plain(torch.device("cpu"), torch.float32), layers)(waves)
     for found, exact in zip(
-        family.own(Fused(torch.device(device), dtype), layers)(waves), expected, strict=True
+        family.load(Fused(torch.device(device), dtype), layers)(waves), expected, strict=True
     ):
         assert error(found, exact) < tolerance, (folder, error(found, exact))
 

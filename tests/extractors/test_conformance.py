@@ -105,7 +105,7 @@ def engine_for(case, tiny, device="cpu"):
         engine = loaded("cuda" if device == "cuda" else "cpu", **settings_of(case, tiny))
     extractor = engine.extractor
     if case.model and case.model not in SPEAKERS:
-        assert extractor.runner.way.form == ("cpu" if device == "cpu" else "plain")
+        assert extractor.runner.backend.name == ("cpu" if device == "cpu" else "plain")
     elif device == "gpu-code-on-cpu":
         getattr(extractor, "power", extractor).use_torch("cpu")
     return engine

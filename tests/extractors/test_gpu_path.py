@@ -1,10 +1,14 @@
 """The code that a GPU runs. Without one, kernels are interpreted or compiled, and batches lack values."""
 
 import collections
+import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +21,15 @@ from tiny_models import CODECS, SPEECH, TEXT
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from featshard.extractors.base import Example
-from featshard.extractors.neural import choosing, kept, runtime, speech_models, weights
+from featshard.extractors.neural import (
+    backends,
+    runtime,
+    selection,
+    speech_models,
+    spot_check,
+    verdicts,
+    weights,
+)
 from featshard.extractors.neural.checkpoint import Checkpoint
 from featshard.extractors.neural.ops import kernel_cache
 
@@ -91,11 +103,11 @@ class Launches(TorchDispatchMode):
         return result
 
 
-def on_shapes_alone(monkeypatch, network, layers, device, precision, identity):
+def on_shapes_alone(selector):
     with runtime.computing(META):
-        model = network.own(Fused(META, torch.float16), layers)
-        model(network.probe())
-    return model, choosing.Way("fused", "float16")
+        model = selector._network.load(Fused(META, torch.float16), selector._layers)
+        model(selector._network.test_batch())
+    return selection.Loaded(model, backends.Backend("triton", "float16"))
 
 
 # Of three layers. Each launch costs the host some 10 µs, whatever the batch holds.
@@ -115,7 +127,8 @@ MOST_LAUNCHES = {
 @pytest.mark.parametrize("name", MOST_LAUNCHES)
 def test_a_batch_never_waits_for_the_device_and_its_launches_do_not_grow(name, tiny, monkeypatch):
     launches, kind = Launches(monkeypatch), "codec" if name in CODECS else "text" if name in TEXT else "ssl"
-    monkeypatch.setattr(choosing, "load", lambda *given: on_shapes_alone(monkeypatch, *given))
+    monkeypatch.setattr(selection.Selector, "load", on_shapes_alone)
+    monkeypatch.setattr(spot_check, "is_due", lambda *_: False)
     settings = {"extractor": name} if name == "fbank" else {"extractor": kind, "model": tiny(name)}
     extractor = loaded("meta", **settings).extractor
     at_load, counts = set(launches.forms), []
@@ -153,7 +166,7 @@ def forms_at_full_width(folder, dtype, capability):
                 tensors = tf.AutoModel.from_config(config).state_dict()
             monkeypatch.setattr(weights, "tensors_in", lambda _, t=tensors: {n: t[n].clone for n in t})
             family = speech_models.family_of(Checkpoint(folder), name, True, None)
-            family.own(ops, family.all_layers())(family.probe())
+            family.load(ops, family.all_layers())(family.test_batch())
     return launches.forms
 
 
@@ -171,6 +184,12 @@ def compiled(form, capability):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(triton.runtime.jit, "driver", type("Drivers", (), {"active": Card(capability)}))
         return kernel.run(*arguments, grid=(1,), warmup=True, **options)
+
+
+def stack_bytes(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -194,6 +213,11 @@ def test_kernels_compile_for_ampere_and_hopper(capability, tmp_path):
             if key[0] in ("convolve", "attend"):
                 assert ("wgmma.mma_async" if capability == 90 else "mma.sync") in kernel.asm["ptx"], key
                 assert "cp.async.cg" in kernel.asm["ptx"], f"{key} does not load 16 bytes at a time"
+            if Version(triton.__version__) >= Version("3.8") and key[0] != "snake":  # the sine has a stack
+                assert stack_bytes(kernel, tmp_path) == 0, f"{key} spills registers"
+                assert "gated" not in key or "cp.async.ca" not in kernel.asm["ptx"], (
+                    "a narrow load of the bias"
+                )
 
 
 def test_kernels_are_compiled_once_and_kept_in_one_file(tmp_path, monkeypatch):
@@ -216,9 +240,35 @@ def test_kernels_are_compiled_once_and_kept_in_one_file(tmp_path, monkeypatch):
     monkeypatch.setattr(type(backend), "add_stages", lambda *given: calls.update("1") or stages(*given))
     assert in_a_new_job(output) and not in_a_new_job(output)
     assert not in_a_new_job(shutil.move(output, tmp_path / "moved"))
-    (tmp_path / "moved" / kept.KERNELS).write_bytes(b"damaged")
+    (tmp_path / "moved" / verdicts.KERNELS).write_bytes(b"damaged")
     assert in_a_new_job(tmp_path / "moved") and not in_a_new_job(tmp_path / "moved")
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [kept.KERNELS]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [verdicts.KERNELS]
+
+
+def test_tritons_library_is_not_hashed_in_each_job(tmp_path, monkeypatch):
+    cache = triton.runtime.cache
+    if not hasattr(cache, "triton_key"):
+        pytest.skip(f"Triton {triton.__version__} makes its keys elsewhere")
+    monkeypatch.setattr(cache, "triton_key", lambda: pytest.fail("it read 500 MB"))
+    x = torch.empty(9, 40, dtype=torch.float16, device=META)
+    with kernel_cache.kept_in(tmp_path):
+        assert compiled((triton.jit(kernels.snake.fn), (x, x.float(), x, 9, 40, 64, 32), {}), 80).asm["cubin"]
+
+
+def test_kernels_are_unpacked_where_code_may_be_loaded(tmp_path, small_disk, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(small_disk.path))
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    for options, is_used in [("exec", True), ("noexec", False)]:
+        small_disk.remount(options)
+        with kernel_cache.kept_in(tmp_path):
+            cache = Path(os.environ["TRITON_CACHE_DIR"])
+            assert (cache.parent == small_disk.path) == is_used
+            assert ctypes.CDLL(shutil.copy(np.fft._pocketfft_umath.__file__, cache / "launcher.so"))
+
+
+def needs_kernels():
+    if not backends.runs_triton(torch.device("cuda")):
+        pytest.skip("the kernels need an NVIDIA card from Ampere on")
 
 
 HALVES = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
@@ -227,6 +277,7 @@ HALVES = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 @pytest.mark.cuda
 @HALVES
 def test_kernels_give_the_plain_values_on_a_card(precision):
+    needs_kernels()
     with runtime.computing("cuda"):
         kernel_checks.check_steps("cuda", getattr(torch, precision))
 
@@ -234,11 +285,12 @@ def test_kernels_give_the_plain_values_on_a_card(precision):
 @pytest.mark.cuda
 @HALVES
 @pytest.mark.parametrize("name", SPEECH + TEXT)
-def test_models_run_fused_on_a_card_and_never_wait(name, precision, tiny):
+def test_models_run_with_kernels_on_a_card_and_never_wait(name, precision, tiny, monkeypatch):
+    needs_kernels()
+    monkeypatch.setattr(selection.Selector, "_plain_is_faster", lambda *_: False)
     engine = loaded(
         "cuda", extractor="text" if name in TEXT else "ssl", model=tiny(name), precision=precision
     )
-    assert engine.extractor.runner.way == ("fused", precision)
     if name in TEXT:
         texts = ["a", "seven green bottles"]
         inputs = [engine.prepare(Example(text=text)) for text in texts]
@@ -246,6 +298,8 @@ def test_models_run_fused_on_a_card_and_never_wait(name, precision, tiny):
     else:
         inputs = [speech(33, 1), speech(0.5, 2) / 100, speech(2.29506, 3) + 0.05]
         expected = [references.speech_states(tiny(name), wave)[1] for wave in inputs]
+    engine.extractor(inputs)  # the first batch waits, for its spot check
+    assert engine.extractor.runner.backend == ("triton", precision)
     torch.cuda.set_sync_debug_mode("error")
     try:
         waits = [engine.extractor.start(inputs) for _ in range(3)]
@@ -259,6 +313,7 @@ def test_models_run_fused_on_a_card_and_never_wait(name, precision, tiny):
 
 @pytest.mark.cuda
 def test_kernels_reach_past_32_bit_offsets():
+    needs_kernels()
     if torch.cuda.mem_get_info()[0] < 24e9:
         pytest.skip("needs 24 GB on the card")
     ops, rows = Fused(torch.device("cuda"), torch.float16), 2**31 // 512 + 2048

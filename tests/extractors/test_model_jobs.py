@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from featshard import FeatshardError, config
 from featshard.cli import init
 from featshard.extractors.base import Example
-from featshard.extractors.neural import choosing, oracle, runtime
+from featshard.extractors.neural import reference, runtime, selection
 from featshard.extractors.neural.models import codecs, wav2vec2
 from featshard.extractors.neural.ops.cpu import Cpu
 from featshard.format.moments import sums_of
@@ -56,7 +56,7 @@ def test_features_of_one_model_share_one_pass(project, tiny, monkeypatch):
     }
     passes = calls_of(monkeypatch, wav2vec2.Wav2Vec2, "__call__")
     store = project.build()
-    assert [len(waves) for _, waves in passes] == [2, 4]  # the probe, and the items
+    assert [len(waves) for _, waves in passes] == [2, 4, 1]  # the test batch, the items, and the spot check
     for number, item in enumerate(store):
         alone = references.speech_states(tiny("hubert"), wave_of(project, number))[0]
         assert item["low"].dtype == np.float16 and relative_error(item["low"], alone[:, 1]) < 1e-3
@@ -75,7 +75,7 @@ def test_codebooks_and_poolings_share_a_pass_too(project, tiny, monkeypatch):
         "cls": text | {"pooling": "cls"},
         "tokens": text | {"layers": "all"},
     }
-    loads = calls_of(monkeypatch, choosing, "load")
+    loads = calls_of(monkeypatch, selection.Selector, "load")
     for item in project.build():
         np.testing.assert_array_equal(item["first"], item["all"][:, :1])
         np.testing.assert_array_equal(item["cls"], item["tokens"][0, -1])
@@ -136,7 +136,7 @@ def test_a_further_job_imports_no_transformers_and_overrules_nvidias_tf32(projec
 
 
 def test_the_stock_model_is_asked_once_for_each_model_and_precision(tiny, tmp_path, monkeypatch):
-    asked = calls_of(monkeypatch, oracle, "stock_values")
+    asked = calls_of(monkeypatch, reference, "stock_values")
 
     def is_asked(name="hubert", **settings):
         asked.clear()
@@ -152,10 +152,10 @@ def test_the_stock_model_is_asked_once_for_each_model_and_precision(tiny, tmp_pa
 
 def test_the_oracle_gives_the_same_in_a_process_of_its_own(tiny):
     network = loaded(extractor="ssl", model=tiny("wavlm")).extractor.network
-    process = oracle.OracleProcess(network)
-    expected = oracle.stock_values(network)
+    process = reference.ReferenceProcess(network)
+    expected = reference.stock_values(network)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.delattr(oracle, "stock_values")
+        monkeypatch.delattr(reference, "stock_values")
         np.testing.assert_allclose(process.values(), expected, atol=1e-5)
     process.close()
 
@@ -178,7 +178,7 @@ def test_mimi_without_its_transformer_is_found_out(tiny, tmp_path, monkeypatch):
     """Under transformers 5.17, `model.encoder` is the convolutions alone."""
     monkeypatch.setattr(codecs, "_transform", lambda _, x: x)
     extractor, wave = loaded(state=tmp_path, extractor="codec", model=tiny("mimi")).extractor, speech(1.5)
-    assert extractor.runner.way.form == "stock"
+    assert extractor.runner.backend.name == "stock"
     np.testing.assert_array_equal(extractor([wave])[0], references.tokens(tiny("mimi"), wave))
 
 
@@ -213,49 +213,8 @@ def test_old_and_sharded_files_of_weights_load_without_transformers(tiny, tmp_pa
     torch.save(weights, old / "pytorch_model.bin")
     for folder in (old, tmp_path / "sharded"):
         extractor = loaded(extractor="ssl", model=str(folder), normalize=False).extractor
-        assert extractor.runner.way.form == "cpu"
+        assert extractor.runner.backend.name == "cpu"
         assert relative_error(extractor([wave])[0], references.speech_states(tiny("wavlm"), wave)[1]) < 1e-4
-
-
-def test_where_triton_cannot_compile_plain_pytorch_takes_over(tiny, tmp_path, monkeypatch, caplog):
-    on_a_gpu = choosing.ways_for(torch.device("cuda"), "float16")
-    monkeypatch.setattr(choosing, "ways_for", lambda *_: on_a_gpu)  # and Triton refuses tensors on a CPU
-    extractor = loaded(state=tmp_path, extractor="ssl", model=tiny("hubert"), precision="float16").extractor
-    assert extractor.runner.way == ("plain", "float16")
-    (said,) = caplog.messages
-    assert "because Triton kernels in float16 failed" in said
-    assert "TRITON_CACHE_DIR" not in os.environ
-
-
-def test_after_a_kernel_breaks_the_device_the_next_try_goes_without(tiny, tmp_path, monkeypatch):
-    on_a_gpu, tried = choosing.ways_for(torch.device("cuda"), "float16"), []
-    plain_ops = choosing.ops_for
-
-    def fault(*_):
-        raise RuntimeError("CUDA error: an illegal memory access was encountered")
-
-    def ops_for(way, device):
-        tried.append(way.form)
-        return fault() if way.form == "fused" else plain_ops(way, device)
-
-    monkeypatch.setattr(choosing, "ways_for", lambda *_: on_a_gpu)
-    monkeypatch.setattr(choosing, "ops_for", ops_for)
-    settings = {"extractor": "ssl", "model": tiny("hubert"), "precision": "float16"}
-    with pytest.MonkeyPatch.context() as broken, pytest.raises(FeatshardError, match=r"illegal.*Run again"):
-        broken.setattr(torch.cpu, "synchronize", fault)
-        loaded(state=tmp_path, **settings)
-    assert loaded(state=tmp_path, **settings).extractor.runner.way == ("plain", "float16")
-    assert tried.count("fused") == 1
-
-
-def test_the_ways_of_each_precision(monkeypatch):
-    def ways(device, precision):
-        return " ".join(f"{form}/{name}" for form, name in choosing.ways_for(torch.device(device), precision))
-
-    assert ways("cuda", "bfloat16") == "fused/bfloat16 plain/bfloat16 plain/float32"
-    assert (ways("cuda", "tf32"), ways("cpu", "tf32")) == ("plain/tf32 plain/float32", "cpu/float32")
-    monkeypatch.setenv("FEATSHARD_TRITON", "0")
-    assert ways("cuda", "float16") == "plain/float16 plain/float32"
 
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -356,6 +315,8 @@ def test_precision_alone_decides_on_tf32():
 
 @pytest.mark.cuda
 def test_tf32_is_close_but_not_float32(tiny):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("TF32 needs a card from Ampere on")
     exact, quick = (
         loaded("cuda", extractor="ssl", model=tiny("wavlm"), precision=name).extractor([speech(2)])[0]
         for name in ("float32", "tf32")
@@ -377,7 +338,7 @@ def test_batches_and_windows_that_do_not_fit_are_halved(tiny, monkeypatch):
         return model(inputs)
 
     runner.model = on_a_small_card
-    engine.extractor.start = lambda some: engine.extractor._windows.start(runner.start, some, on_gpu=True)
+    engine.extractor._start = lambda some: engine.extractor._windows.start(runner.start, some, on_gpu=True)
     for found, alone in zip(engine.compute(waves, "abcdefg"), expected, strict=True):
         assert relative_error(found, alone) < 1e-5
     assert max(sizes) == 8 and engine.batch_seconds < 60

@@ -59,7 +59,7 @@ def test_real_weights_on_one_tape(name, monkeypatch):
     use_form(monkeypatch, "plain")
     folder, waves = fetched(name), [speech(2.5, 1), speech(0.9, 2)]
     extractor = ssl(folder)
-    assert extractor.runner.way.form == "plain"
+    assert extractor.runner.backend.name == "plain"
     for wave, array in zip(waves, extractor(waves), strict=True):
         assert relative_error(array, references.speech_states(folder, wave)[1]) < 1e-3
 
@@ -103,7 +103,7 @@ def test_16_bits_survive_the_huge_attention_scores_of_a_real_model():
     # In its last layer they pass 10,000. Without centred keys, float16 is 2 % off.
     folder, waves = fetched("facebook/wav2vec2-base-960h"), [speech(1.5, 1), speech(1, 2)]
     extractor = ssl(folder, precision="float16")
-    assert extractor.runner.way == ("cpu", "float16")
+    assert extractor.runner.backend == ("cpu", "float16")
     for wave, array in zip(waves, extractor(waves), strict=True):
         assert 1e-4 < relative_error(array, references.speech_states(folder, wave)[1]) < 4e-3
 

@@ -406,6 +406,6 @@ def test_labels_are_the_nearest_centroid_in_float64(device, mean):
     rows = random.normal(mean, 1, (50, 96)).astype(np.float32)
     one, other = rows[random.integers(50, size=(2, 2000))]
     frames = ((one + other) / 2 + random.normal(0, 1e-4, one.shape) / 10).astype(np.float32)  # on borders
-    label = kmeans._OnCpu(rows) if device == "numpy" else kmeans.OnDevice(rows, device)
+    label = kmeans.OnCpu(rows) if device == "numpy" else kmeans.OnDevice(rows, device)
     distances = np.square(frames.astype(np.float64)[:, None] - rows).sum(2)
     np.testing.assert_allclose(distances[np.arange(2000), label(frames)], distances.min(1), rtol=1e-8)

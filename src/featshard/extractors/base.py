@@ -9,13 +9,17 @@ import numpy as np
 from msgspec import Meta
 
 from featshard.audio import Audio
-from featshard.errors import ItemError
+from featshard.errors import FeatshardError, ItemError
 from featshard.extractors.records import Input, Output, Resources
 from featshard.format.centroids import Centroids
 from featshard.format.moments import Sums
 from featshard.util import settings
 
 _CHARACTERS_PER_SECOND = 15
+
+
+class DeviceError(FeatshardError):
+    """The GPU is at fault, and no item. This process cannot go on with it; another try may."""
 
 
 class ModelSettings(settings.Settings, frozen=True, kw_only=True):

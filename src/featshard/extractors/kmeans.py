@@ -86,9 +86,12 @@ class Kmeans(Extractor):
     def join(self, other: "Kmeans") -> None:
         self._members.append(other)
 
+    def centroids(self) -> np.ndarray:
+        return self._file.read()
+
     def load(self, device: str, threads: int) -> None:
-        centroids = self._file.read()
-        self._nearest = _OnCpu(centroids) if device == "cpu" else OnDevice(centroids, device)
+        centroids = self.centroids()
+        self._nearest = OnCpu(centroids) if device == "cpu" else OnDevice(centroids, device)
         self._dim = centroids.shape[1]
 
     def num_frames(self, num_samples: int) -> int | None:
@@ -111,17 +114,20 @@ class Kmeans(Extractor):
         blocks = np.array_split(frames, 1 + len(frames) * self._file.clusters // self._nearest.block)
         labels = np.concatenate([self._nearest(block) for block in blocks])
         by_item = np.split(labels, np.cumsum([len(frames) for frames in inputs[:-1]], dtype=int))
-        computed = [Computed([member._stored(each) for each in by_item]) for member in self._members]
+        computed = [Computed([member.units(each) for each in by_item]) for member in self._members]
         return lambda: computed
 
-    def _stored(self, labels: np.ndarray) -> np.ndarray:
+    def units(self, labels: np.ndarray) -> np.ndarray:
+        """Return what is stored of an item's labels; NaN, which no tar takes, if a frame has none."""
+        if not (labels >= 0).all():
+            return np.full((len(labels), *(self.output.frame_shape or ())), np.nan, np.float32)
         if not self._dedup:
             return labels[:, None]
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
         return np.diff(starts, append=len(labels)) if self._is_runs else labels[starts, None]
 
 
-class _OnCpu:
+class OnCpu:
     """float32 finds the nearest centroid, and float64 decides where a second one is as near."""
 
     block = _BLOCK
@@ -163,5 +169,13 @@ class OnDevice:
         self._bias = self._centroids.square().sum(1)
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
-        there = self._torch.tensor(frames, device=self._centroids.device).double()
-        return np.asarray(self._torch.addmm(self._bias, there, self._centroids.T, alpha=-2).argmin(1).cpu())
+        return np.asarray(self.of_rows(self._torch.tensor(frames, device=self._centroids.device)).cpu())
+
+    def of_rows(self, rows: Any) -> Any:
+        """Label a tensor's rows without waiting for the device; -1 for one that is not finite."""
+        labels = []
+        for block in rows.split(max(1, self.block // max(self._centroids.shape))):
+            wide = block.double()
+            nearest = self._torch.addmm(self._bias, wide, self._centroids.T, alpha=-2).argmin(1)
+            labels.append(nearest.where(wide.sum(1).isfinite(), -1))
+        return self._torch.cat(labels)

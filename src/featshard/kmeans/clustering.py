@@ -6,6 +6,7 @@ the frames that fit in memory. All later frames move it in mini-batches, so they
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,7 +46,16 @@ class _Frames:
     def __init__(self, rows: np.ndarray, library: Any, device: str) -> None:
         self.rows, self._xp, self._device = rows, library, device
         self._there = self._put(rows)
-        self._norms = self._xp.einsum("ij,ij->i", self._there, self._there)
+        with self._in_float32():
+            self._norms = self._xp.einsum("ij,ij->i", self._there, self._there)
+
+    def _in_float32(self) -> AbstractContextManager[None]:
+        """Keep TF32 out of a product. Around the whole fit, this would lock out the model that feeds it."""
+        if self._xp is np:
+            return nullcontext()
+        from featshard.extractors.neural import runtime
+
+        return runtime.computing(self._device)
 
     def like(self, rows: np.ndarray) -> "_Frames":
         return _Frames(rows, self._xp, self._device)
@@ -59,7 +69,8 @@ class _Frames:
     def distances(self, places: np.ndarray) -> np.ndarray:
         """Return the squared distances from the frames at `places` to all frames."""
         chosen = self._put(places)
-        products = self._there[chosen] @ self._there.T
+        with self._in_float32():
+            products = self._there[chosen] @ self._there.T
         return self._get(self._norms[chosen][:, None] - 2 * products + self._norms).clip(min=0)
 
     def nearest(self, centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,11 +79,12 @@ class _Frames:
         weights = self._put(np.ascontiguousarray(-2 * centroids.T, np.float32))
         bias = self._put(np.square(centroids).sum(1).astype(np.float32))
         labels, lowest = [], []
-        for first in range(0, len(self.rows), step):
-            scores = self._there[first : first + step] @ weights
-            scores += bias
-            labels.append(scores.argmin(1))
-            lowest.append(scores[xp.arange(len(scores), device=self._device), labels[-1]])
+        with self._in_float32():
+            for first in range(0, len(self.rows), step):
+                scores = self._there[first : first + step] @ weights
+                scores += bias
+                labels.append(scores.argmin(1))
+                lowest.append(scores[xp.arange(len(scores), device=self._device), labels[-1]])
         return self._get(xp.concat(labels)), self._get(xp.concat(lowest) + self._norms).clip(min=0)
 
     def moved(self, old: np.ndarray, new: np.ndarray, clusters: int) -> np.ndarray:
@@ -84,7 +96,8 @@ class _Frames:
         for some in np.array_split(places, 1 + len(places) * clusters // _BLOCK):
             signs, columns = np.zeros((clusters + 1, len(some)), np.float32), np.arange(len(some))
             signs[new[some], columns], signs[old[some], columns] = 1, -1
-            total += self._get(self._put(signs[:-1]) @ self._there[self._put(some)])
+            with self._in_float32():
+                total += self._get(self._put(signs[:-1]) @ self._there[self._put(some)])
         return total
 
 

@@ -10,7 +10,7 @@ from msgspec import Meta, structs
 from featshard.errors import FeatshardError
 from featshard.extractors.base import Context, Wait
 from featshard.extractors.neural.checkpoint import Checkpoint
-from featshard.extractors.neural.network import Model, Network, probe_speech
+from featshard.extractors.neural.network import Model, Network, speech_sample, token_tolerance
 from featshard.extractors.neural.pretrained import Pretrained
 from featshard.extractors.neural.windows import MEMORY_BUDGET, Windows, WindowSettings
 from featshard.extractors.records import MODEL, TOKEN_DTYPES, Clock, Output
@@ -42,6 +42,7 @@ class CodecNetwork(Network):
         self.checkpoint, kind = checkpoint, checkpoint.model_type
         strides = checkpoint["downsampling_ratios" if kind == "dac" else "upsampling_ratios"]
         self.rate, self.hop = checkpoint["sampling_rate"], math.prod(strides) * (2 if kind == "mimi" else 1)
+        self.has_kernels = kind == "dac"
         self.channels = checkpoint["encoder_hidden_size" if kind == "dac" else "num_filters"]
         self.kilobits = self.rate / self.hop * math.log2(checkpoint["codebook_size"]) / 1000  # of a codebook
         if kind == "encodec":
@@ -59,20 +60,20 @@ class CodecNetwork(Network):
     def num_frames(self, size: int) -> int:
         return -(-size // self.hop)
 
-    def probe(self) -> list[np.ndarray]:
+    def test_batch(self) -> list[np.ndarray]:
         """Neither item ends on a frame, and the second reaches past the window of Mimi's attention."""
         frames = max(100, 25 + (self.checkpoint.config.get("sliding_window") or 0) // 2)
-        speech = probe_speech()
+        speech = speech_sample()
         return [np.resize(speech[9000:], 17 * self.hop + 1), np.resize(speech, frames * self.hop - 7)]
 
-    def own(self, ops: "Plain", layers: Sequence[int]) -> Model:
+    def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
         from featshard.extractors.neural import runtime
         from featshard.extractors.neural.models.codecs import CodecEncoder
 
         model = runtime.load_model(self.checkpoint.folder, unused=("decoder",))
         return CodecEncoder(model, ops, layers, self.hop, _MOST_VALUES // self.channels)
 
-    def stock(self, device: str, precision: str, layers: Sequence[int]) -> Model:
+    def load_stock(self, device: str, layers: Sequence[int]) -> Model:
         from featshard.extractors.neural import stock
 
         return stock.codec(self.checkpoint.folder, device, layers, self.hop)
@@ -82,10 +83,7 @@ class CodecNetwork(Network):
         return float((found != expected).mean()) if np.isfinite(found).all() else math.inf
 
     def tolerance(self, precision: str, layer: int) -> float:
-        """Near ties fall either way. Each later codebook codes a smaller rest, which rounding soon swamps."""
-        if precision == "float32":
-            return 0.03
-        return 1.0 if layer else 0.5
+        return token_tolerance(precision, layer)
 
 
 class Codec(Pretrained):
@@ -120,8 +118,8 @@ class Codec(Pretrained):
         self.output = Output(frame_shape=(count,), clock=Clock(rate, hop, hop - 1), dtypes=TOKEN_DTYPES)
         self.shares = structs.replace(settings, codebooks=None, bandwidth=None)
 
-    def start(self, waves: Sequence[np.ndarray]) -> Wait:
+    def _start(self, waves: Sequence[np.ndarray]) -> Wait:
         return self._windows.start(self.runner.start, waves, self.runner.device.type != "cpu")
 
-    def stored(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
+    def rows(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
         return self.stacked(states).flatten(1).int(), packing

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from featshard.extractors.base import Context, Extractor, ModelSettings, Wait
-from featshard.extractors.neural.network import Identity, Network
+from featshard.extractors.base import Computed, Context, Extractor, ModelSettings, Wait
+from featshard.extractors.kmeans import Kmeans
+from featshard.extractors.neural.network import PINNED_BYTES, Identity, Network
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from featshard.extractors.neural.packing import Packing
-
-_BATCH_BYTES = 256e6  # of the arrays that a GPU batch gives; they lie in pinned memory
 
 
 class Pretrained(Extractor):
@@ -23,9 +22,20 @@ class Pretrained(Extractor):
         self.network, self.layers = network, layers
         self._name, self._revision = settings.model, context.model_revision
         self._precision, self._members = settings.precision, [self]
+        # For each member's place and set of centroids, the first reader. Units and their runs share one.
+        self._labellings: dict[tuple[int, Any], Kmeans] = {}
+        self._readers: list[tuple[Kmeans, int]] = []  # with the place of its labelling
 
     def join(self, other: Self) -> None:
         self._members.append(other)
+
+    def attach(self, member: Extractor, reader: Extractor) -> bool:
+        places = [place for place, own in enumerate(self._members) if own is member]
+        if not (places and isinstance(reader, Kmeans) and member.output.dtypes[0].startswith("float")):
+            return False
+        self._labellings.setdefault(key := (places[0], reader.shares), reader)
+        self._readers.append((reader, list(self._labellings).index(key)))
+        return True
 
     def load(self, device: str, threads: int) -> None:
         from featshard.extractors.neural import runner, runtime
@@ -33,15 +43,16 @@ class Pretrained(Extractor):
         runtime.configured_torch(threads)
         self.runner = runner.Runner(
             self.network,
-            {layer for member in self._members for layer in member.layers},
-            [member.stored for member in self._members],
+            self._members,
+            [runner.Labelling(place, one.centroids()) for (place, _), one in self._labellings.items()],
             runtime.device_of(device),
             self._precision,
             Identity(self._name, self._revision, self.state_folder),
+            min(member.resources.gpu_batch_seconds for member in self._members),
         )
 
-    def stored(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
-        """Return the rows that this feature stores, in their type, and their items."""
+    def rows(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
+        """Return the rows that this feature stores, and their items."""
         raise NotImplementedError
 
     def stacked(self, states: dict[int, "Tensor"]) -> "Tensor":
@@ -55,9 +66,32 @@ class Pretrained(Extractor):
         return self.start(values)()[0].arrays
 
     def start(self, values: Sequence[Any]) -> Wait:
+        wait_for_rows = self._start(values)
+
+        def wait() -> list[Computed]:
+            computed = wait_for_rows()
+            labels = computed[len(self._members) :]
+            return [
+                Computed(arrays if member.output.framed else [array[0] for array in arrays], sums)
+                for member, (arrays, sums) in zip(self._members, computed, strict=False)
+            ] + [
+                Computed([reader.units(array[:, 0]) for array in labels[place].arrays])
+                for reader, place in self._readers
+            ]
+
+        return wait
+
+    def _start(self, values: Sequence[Any]) -> Wait:
         return self.runner.start(values)
 
 
-def gpu_batch_seconds(values_per_second: float, least: float, most: float) -> float:
+def pooled(rows: "Tensor", packing: "Packing", pooling: str) -> tuple["Tensor", "Packing"]:
+    if pooling == "none":
+        return rows, packing
+    rows = rows[packing.device_starts[:-1]] if pooling == "cls" else packing.reduce(rows.float(), "mean")
+    return rows, type(packing)([1] * len(packing), packing.device)
+
+
+def gpu_batch_seconds(values_per_second: float, most: float) -> float:
     """Each batch costs the host the same launches, so it is as large as its arrays allow."""
-    return float(round(min(most, max(least, _BATCH_BYTES / 4 / values_per_second))))
+    return float(max(1, int(min(most, 0.95 * PINNED_BYTES / 4 / values_per_second))))

@@ -10,7 +10,7 @@ import numpy as np
 from featshard.errors import FeatshardError
 from featshard.extractors.base import Context
 from featshard.extractors.neural.checkpoint import Checkpoint, adapter_files
-from featshard.extractors.neural.network import Model, Network, probe_speech
+from featshard.extractors.neural.network import Model, Network, speech_sample
 from featshard.extractors.neural.windows import MAX_WHOLE_SECONDS, MEMORY_BUDGET
 from featshard.extractors.spectral import whisper_mel
 from featshard.extractors.spectral.kaldi import Fbank, FbankSettings
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 
 class Family(Network):
-    rate = 16_000
     hop: int
     field: int  # the samples that one frame needs
     width: int
@@ -40,9 +39,9 @@ class Family(Network):
     def num_frames(self, size: int) -> int:
         return max(0, (size + self.frame_offset) // self.hop)
 
-    def probe(self) -> list[np.ndarray]:
+    def test_batch(self) -> list[np.ndarray]:
         """A quiet item off the grid of frames, with an offset, lies before a loud one."""
-        speech = probe_speech()
+        speech = speech_sample()
         return [np.resize(speech[9000:], 4 * self.field + 4037) / 4 + np.float32(0.01), speech]
 
     def adapter_file(self) -> Path | None:
@@ -75,13 +74,13 @@ class Wav2Vec2(Family):
                 "the model has no preprocessor_config.json, so input is not normalised; set `normalize`"
             )
 
-    def own(self, ops: "Plain", layers: Sequence[int]) -> Model:
+    def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
         from featshard.extractors.neural.models import wav2vec2, wavlm
 
         kind = wavlm.WavLM if self.checkpoint.model_type == "wavlm" else wav2vec2.Wav2Vec2
         return kind(self.checkpoint, ops, layers, self.field, self._normalize, self.adapter_file())
 
-    def stock(self, device: str, precision: str, layers: Sequence[int]) -> Model:
+    def load_stock(self, device: str, layers: Sequence[int]) -> Model:
         from featshard.extractors.neural import stock
 
         return stock.wav2vec2(self.checkpoint.folder, device, layers, self._normalize, self.adapter_file())
@@ -105,13 +104,13 @@ class W2vBert(Family):
     def frame_offset(self) -> int:
         return -80  # a last, odd filterbank frame gives a frame too
 
-    def own(self, ops: "Plain", layers: Sequence[int]) -> Model:
+    def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
         from featshard.extractors.neural.models import w2v_bert
 
         fbank = Fbank(FbankSettings(bins=self._bins, scale=2**15, snip_edges=True, high_freq=0), Context())
         return w2v_bert.W2vBert(self.checkpoint, ops, layers, fbank, self._normalize)
 
-    def stock(self, device: str, precision: str, layers: Sequence[int]) -> Model:
+    def load_stock(self, device: str, layers: Sequence[int]) -> Model:
         from featshard.extractors.neural import stock
 
         return stock.w2v_bert(self.checkpoint.folder, device, layers, self._normalize, self._bins)
@@ -130,15 +129,15 @@ class Whisper(Family):
     def frame_offset(self) -> int:
         return self.hop - 1
 
-    def probe(self) -> list[np.ndarray]:
-        return [probe_speech()]  # each item costs 30 seconds
+    def test_batch(self) -> list[np.ndarray]:
+        return [speech_sample()]  # each item costs 30 seconds
 
-    def own(self, ops: "Plain", layers: Sequence[int]) -> Model:
+    def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
         from featshard.extractors.neural.models import whisper
 
         return whisper.Whisper(self.checkpoint, ops, layers, self._normalize)
 
-    def stock(self, device: str, precision: str, layers: Sequence[int]) -> Model:
+    def load_stock(self, device: str, layers: Sequence[int]) -> Model:
         from featshard.extractors.neural import stock
 
         return stock.whisper(self.checkpoint.folder, device, layers, self._normalize, self.hop)

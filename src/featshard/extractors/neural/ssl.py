@@ -56,11 +56,10 @@ class Ssl(Pretrained):
             MODEL,
             cpu_batch_seconds=family.cpu_batch_seconds,
             gpu_speed=15_000.0 if settings.precision.endswith("16") else MODEL.gpu_speed,
-            gpu_batch_seconds=gpu_batch_seconds(
-                family.rate / hop * len(self.layers) * family.width, 240, 1000
-            ),
+            gpu_batch_seconds=gpu_batch_seconds(family.rate / hop * len(self.layers) * family.width, 1000),
         )
         self._windows = Windows(settings, family.rate, hop, family.field, family.num_frames)
+        self._windows.seconds_at_once = min(self._windows.seconds_at_once, self.resources.gpu_batch_seconds)
         self.input = self._windows.input(hop // 2 if settings.align else family.field, family.max_seconds)
         clock = Clock(family.rate, hop, hop // 2 if settings.align else family.frame_offset)
         self.output = Output(frame_shape=layers.frame_shape(self.layers, family.width), clock=clock)
@@ -79,7 +78,7 @@ class Ssl(Pretrained):
             return (num_samples + self.model.hop // 2) // self.model.hop
         return self.model.num_frames(num_samples)
 
-    def start(self, waves: Sequence[np.ndarray]) -> Wait:
+    def _start(self, waves: Sequence[np.ndarray]) -> Wait:
         inputs = [self._aligned(wave) for wave in waves] if self._settings.align else waves
         wait = self._windows.start(self.runner.start, inputs, self.runner.device.type != "cpu")
         if not (self._settings.align and self.model.pads_itself):
@@ -98,12 +97,12 @@ class Ssl(Pretrained):
         size = (self.num_frames(len(wave)) - 1) * hop + field
         return np.pad(wave, ((field - hop) // 2, field), "symmetric")[:size]
 
-    def stored(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
+    def rows(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
         import torch
 
         rows = self.stacked(states)
         if self._centroids is None:
-            return rows.to(getattr(torch, self.stored_dtype)), packing
+            return rows, packing
         if self._codebook is None:
             centroids = torch.as_tensor(self._centroids, device=rows.device)
             self._codebook = centroids.square().sum(1), centroids.T

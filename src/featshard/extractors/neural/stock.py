@@ -1,4 +1,4 @@
-"""Models as transformers' public calls run them. These judge our own code, and stand in where it fails."""
+"""Models as transformers' public calls run them. They test our code, and stand in where it fails."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -102,14 +102,17 @@ def codec(folder: Path, device: str, codebooks: Sequence[int], hop: int) -> Mode
 class Text:
     """Text encoders take a masked batch."""
 
-    def __init__(self, folder: Path, device: str, precision: str, layers: Sequence[int]) -> None:
-        self._encoder = encoder = runtime.place(runtime.load_model(folder, ("pooler.",)), device, precision)
+    def __init__(self, folder: Path, device: Any, dtype: Any, layers: Sequence[int], batched: bool) -> None:
+        self._encoder = encoder = runtime.load_model(folder, ("pooler.",)).to(device, dtype)
+        self._batched = batched
         self._layers, self._padding = layers, getattr(encoder.config, "pad_token_id", None) or 0
         # RoBERTa's positions start after its padding index.
         table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
         self.first_position = 0 if getattr(table, "padding_idx", None) is None else self._padding + 1
 
     def __call__(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
+        if len(texts) > 1 and not self._batched:
+            return [torch.cat(parts) for parts in zip(*(self([text]) for text in texts), strict=True)]
         counts, device = np.array([len(tokens) for tokens in texts]), self._encoder.device
         mask = np.arange(counts.max()) < counts[:, None]
         batch = np.full(mask.shape, self._padding)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import structs
 
 from featshard.errors import FeatshardError, ItemError
-from featshard.extractors.base import Computed, Context, Example, ModelSettings, Wait
+from featshard.extractors.base import Context, Example, ModelSettings
 from featshard.extractors.neural import layers
 from featshard.extractors.neural.checkpoint import Checkpoint
 from featshard.extractors.neural.layers import Layers
 from featshard.extractors.neural.network import Model, Network
-from featshard.extractors.neural.pretrained import Pretrained, gpu_batch_seconds
+from featshard.extractors.neural.pretrained import Pretrained, gpu_batch_seconds, pooled
 from featshard.extractors.records import MODEL, Input, Output
 
 if TYPE_CHECKING:
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from featshard.extractors.neural.packing import Packing
 
 _TOKENS_PER_SECOND = 3  # of speech, roughly: it lets `batch_seconds` bound text too
-_OWNED = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")
-_PROBE = ("Good morning.", "The ferry left the harbour at five, before the fog had lifted from the water.")
+_NATIVE = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")
+_TEST_TEXTS = (
+    "Good morning.",
+    "The ferry left the harbour at five, before the fog had lifted from the water.",
+)
 
 
 class TextSettings(ModelSettings, frozen=True, kw_only=True):
@@ -35,28 +38,36 @@ class TextSettings(ModelSettings, frozen=True, kw_only=True):
 
 class TextEncoder(Network):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.owned = checkpoint, checkpoint.model_type in _OWNED
+        self.checkpoint = checkpoint
+        self.is_native = self.has_kernels = checkpoint.model_type in _NATIVE
         self.depth = (
             checkpoint.config.get("n_layers") or checkpoint["num_hidden_layers"]
         )  # DistilBERT's first
         self.width = checkpoint.config.get("dim") or checkpoint["hidden_size"]
-        self.probe_tokens: list[list[int]] = []
+        self.test_tokens: list[list[int]] = []
 
     def num_frames(self, size: int) -> int:
         return size
 
-    def probe(self) -> list[list[int]]:
-        return self.probe_tokens
+    def test_batch(self) -> list[list[int]]:
+        return self.test_tokens
 
-    def own(self, ops: "Plain", layers: Sequence[int]) -> Model:
+    def full_batch(self, seconds: float) -> list[list[int]]:
+        tokens = self.test_tokens[-1]
+        return [tokens] * max(1, round(seconds * _TOKENS_PER_SECOND / len(tokens)))
+
+    def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
+        from featshard.extractors.neural import stock
         from featshard.extractors.neural.models.bert import Bert
 
-        return Bert(self.checkpoint, ops, layers, self.depth)
+        if self.is_native:
+            return Bert(self.checkpoint, ops, layers, self.depth)
+        return stock.Text(self.checkpoint.folder, ops.device, ops.dtype, layers, batched=True)
 
-    def stock(self, device: str, precision: str, layers: Sequence[int]) -> Model:
-        from featshard.extractors.neural import stock
+    def load_stock(self, device: str, layers: Sequence[int]) -> Model:
+        from featshard.extractors.neural import runtime, stock
 
-        return stock.Text(self.checkpoint.folder, device, precision, layers)
+        return stock.Text(self.checkpoint.folder, device, runtime.dtype_of("float32"), layers, batched=False)
 
 
 class Text(Pretrained):
@@ -75,9 +86,9 @@ class Text(Pretrained):
         self.output = Output(frame_shape=frame, framed=settings.pooling == "none", frames_per_character=0.24)
         self.resources = structs.replace(
             MODEL,
-            pads=not encoder.owned,
+            pads=not encoder.is_native,
             cpu_batch_seconds=200.0,
-            gpu_batch_seconds=gpu_batch_seconds(_TOKENS_PER_SECOND * math.prod(frame), 5000, 10_000),
+            gpu_batch_seconds=gpu_batch_seconds(_TOKENS_PER_SECOND * math.prod(frame), 10_000),
             batches_per_window=32,
             cpu_speed=200.0,
         )
@@ -90,7 +101,9 @@ class Text(Pretrained):
         checkpoint = self._encoder.checkpoint
         self._tokenizer = runtime.load_tokenizer(checkpoint.folder)
         positions = checkpoint.config.get("max_position_embeddings", 1 << 30)
-        self._encoder.probe_tokens = [self._tokenizer(text)["input_ids"][: positions // 2] for text in _PROBE]
+        self._encoder.test_tokens = [
+            self._tokenizer(text)["input_ids"][: positions // 2] for text in _TEST_TEXTS
+        ]
         super().load(device, threads)
         model: Any = self.runner.model
         self._limit = min(self._tokenizer.model_max_length, positions - model.first_position)
@@ -114,20 +127,5 @@ class Text(Pretrained):
     def seconds(self, tokens: Any) -> float:
         return len(tokens) / _TOKENS_PER_SECOND
 
-    def start(self, inputs: Sequence[list[int]]) -> Wait:
-        wait = self.runner.start(inputs)
-        return lambda: [
-            Computed(arrays if member.output.framed else [array[0] for array in arrays], sums)
-            for member, (arrays, sums) in zip(self._members, wait(), strict=True)
-        ]
-
-    def stored(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
-        import torch
-
-        rows, pooling = self.stacked(states), self._settings.pooling
-        if pooling != "none":
-            rows = (
-                rows[packing.device_starts[:-1]] if pooling == "cls" else packing.reduce(rows.float(), "mean")
-            )
-            packing = type(packing)([1] * len(packing), packing.device)
-        return rows.to(getattr(torch, self.stored_dtype)), packing
+    def rows(self, states: dict[int, "Tensor"], packing: "Packing") -> tuple["Tensor", "Packing"]:
+        return pooled(self.stacked(states), packing, self._settings.pooling)

@@ -1,8 +1,10 @@
-"""Copies between the host and a device. None of them waits for the work that is queued there."""
+"""Copies between the host and a device. Outside `blocking`, none waits for the work that is queued there."""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,23 @@ import torch
 from torch import Tensor
 
 from featshard.extractors.base import Computed
+
+WaitForItems = Callable[[], Computed]
+_BLOCKING = ContextVar("blocking", default=False)
+
+
+@contextmanager
+def blocking() -> Iterator[None]:
+    """Have this thread's copies use neither pinned memory nor streams."""
+    token = _BLOCKING.set(True)
+    try:
+        yield
+    finally:
+        _BLOCKING.reset(token)
+
+
+def _is_pinned(device: torch.device) -> bool:
+    return device.type == "cuda" and not _BLOCKING.get()
 
 
 @functools.cache
@@ -21,17 +40,19 @@ def _stream(device: torch.device, direction: str) -> Any:
 def table(values: Any, device: torch.device) -> Tensor:
     """Return a few integers on the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(values, np.int64))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True) if _is_pinned(device) else tensor.to(device)
 
 
-def joined(pieces: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    """Return the pieces end to end on the device, in float32."""
-    host = torch.empty(
-        sum(map(len, pieces)), dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda"
-    )
-    # One call gives up the interpreter's lock once. A copy for each piece would queue for it each time.
-    torch.cat([torch.from_numpy(_shareable(piece)) for piece in pieces if len(piece)], out=host)
-    if device.type != "cuda":
+def tape(waves: Sequence[np.ndarray], starts: np.ndarray, size: int, device: torch.device) -> Tensor:
+    """Return `size` samples on the device, in float32: each wave from its start, and zeros between them."""
+    host = torch.empty(size, dtype=torch.float32, device="cpu", pin_memory=_is_pinned(device))
+    # Not `torch.cat`: its OpenMP threads would compete with those that decode.
+    filled, end = host.numpy(), 0
+    for start, wave in zip(starts.tolist(), waves, strict=True):
+        filled[end:start] = 0
+        filled[start : (end := start + len(wave))] = wave
+    filled[end:] = 0
+    if not _is_pinned(device):
         return host.to(device)
     computing, copying = torch.cuda.current_stream(device), _stream(device, "up")
     with torch.cuda.stream(copying):
@@ -41,25 +62,12 @@ def joined(pieces: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return samples
 
 
-def _shareable(piece: np.ndarray) -> np.ndarray:
-    usable = piece.dtype == np.float32 and piece.flags.writeable and piece.strides == (4,)
-    return piece if usable else np.array(piece, np.float32, order="C")
-
-
-def tape(waves: Sequence[np.ndarray], starts: np.ndarray, size: int, device: torch.device) -> Tensor:
-    """Return `size` samples: each wave from its start, and zeros between them."""
-    ends = [0, *(starts + [len(wave) for wave in waves]).tolist()]
-    gaps = [start - end for start, end in zip([*starts.tolist(), size], ends, strict=True)]
-    zeros = np.zeros(max(gaps), np.float32)
-    pieces = [piece for gap, wave in zip(gaps, waves, strict=False) for piece in (zeros[:gap], wave)]
-    return joined([*pieces, zeros[: gaps[-1]]], device)
-
-
 def download(*tensors: Tensor) -> Callable[[], list[np.ndarray]]:
     """Start copies to the host, and return a function that waits for them. Any thread may call it."""
     tensors = tuple(tensor.contiguous() for tensor in tensors)
     device = tensors[0].device
-    if device.type != "cuda":
+    if not _is_pinned(device):
+        tensors = tuple(tensor.cpu() if tensor.is_cuda else tensor for tensor in tensors)
         return lambda: [tensor.numpy() for tensor in tensors]
     hosts = [torch.empty(one.shape, dtype=one.dtype, device="cpu", pin_memory=True) for one in tensors]
     copying, copied = _stream(device, "down"), torch.cuda.Event(blocking=True)  # it sleeps, and spins no core
@@ -77,7 +85,7 @@ def download(*tensors: Tensor) -> Callable[[], list[np.ndarray]]:
     return wait
 
 
-def download_items(rows: Tensor, packing: Any, with_sums: bool) -> Callable[[], Computed]:
+def download_items(rows: Tensor, packing: Any, with_sums: bool) -> WaitForItems:
     """Start to fetch packed rows. The wait gives each item's, and their sums as `moments.sums_of` would."""
     sums = []
     if with_sums:

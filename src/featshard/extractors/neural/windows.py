@@ -87,11 +87,21 @@ class Windows:
             end = len(wave) if last == frames else (origin + window - 1) * self.hop + self.field
             pieces.append(wave[origin * self.hop : end])
             kept.append(slice(first - origin, last - origin))
-        waits = list(self._start_pieces(start, pieces, on_gpu))
+        parts: list[list[np.ndarray]] = []
+
+        def collect(wait_for_some: Wait) -> None:
+            """Copy the frames, so that an item's windows never lie in pinned memory all at once."""
+            for arrays in _by_input(wait_for_some()):
+                parts.append([array[kept[len(parts)]].copy() for array in arrays])
+
+        waits = self._start_pieces(start, pieces, on_gpu)
+        pending = next(waits)
+        for following in waits:
+            collect(pending)
+            pending = following
 
         def wait() -> list[np.ndarray]:
-            by_piece = (arrays for wait_for_some in waits for arrays in _by_input(wait_for_some()))
-            parts = [[array[own] for array in arrays] for arrays, own in zip(by_piece, kept, strict=True)]
+            collect(pending)
             return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
         return wait

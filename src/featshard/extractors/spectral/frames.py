@@ -1,5 +1,7 @@
 """Frames and their spectra, as Kaldi defines them. On CPU this needs only NumPy."""
 
+import copy
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -8,7 +10,7 @@ import numpy as np
 from msgspec import Meta, structs
 from numpy.lib.stride_tricks import sliding_window_view
 
-from featshard.extractors.base import Example, Extractor, Wait
+from featshard.extractors.base import Computed, Example, Extractor, Wait
 from featshard.extractors.records import ITEMWISE, Clock, Input, Output
 from featshard.util.files import checksum
 from featshard.util.settings import Settings
@@ -25,6 +27,7 @@ _NEIGHBOURS = 8  # frames on each side that a subclass may mix in, as deltas do
 Seconds = Annotated[float, Meta(gt=0)]
 Samples = Annotated[int, Meta(ge=1, le=1 << 16)]
 Array = Any  # of NumPy or of torch
+log = logging.getLogger("featshard")
 
 
 class FrameSettings(Settings, frozen=True, kw_only=True):
@@ -86,6 +89,8 @@ class Spectral(Extractor):
     """Frames and their spectra. The same steps run in NumPy on CPU and in torch on a GPU."""
 
     resources = structs.replace(ITEMWISE, gpu_batch_seconds=1000.0)
+    _checked_frames = 0  # of the largest batch that passed a spot check
+    _on_cpu: "Spectral | None" = None  # takes over after one that failed
 
     def __init__(self, settings: FrameSettings, width: int, pad_value: float = 0.0) -> None:
         self._settings, self._width, self._hop = settings, width, settings.hop
@@ -136,12 +141,29 @@ class Spectral(Extractor):
         return self._start_on_device(waves, self.stored_dtype)
 
     def _start_on_device(self, waves: Sequence[Any], dtype: str) -> Wait:
-        from featshard.extractors.neural import runtime, transfer
+        from featshard.extractors.neural import runtime, spot_check, transfer
 
+        if self._on_cpu:
+            arrays = [self._on_cpu._compute(self._samples_of(wave)) for wave in waves]
+            return lambda: [Computed(arrays)]
         with runtime.computing(self._device):
             rows, packing = self.packed(waves)
             wait = transfer.download_items(rows.to(runtime.dtype_of(dtype)), packing, with_sums=True)
-        return lambda: [wait()]
+        if not spot_check.is_due(len(rows), self._checked_frames):
+            return lambda: [wait()]
+        computed = [wait()]
+        with transfer.blocking(), np.errstate(over="ignore"):
+            alone = runtime.to_numpy(self.packed(waves[-1:])[0]).astype(dtype)
+        if problem := spot_check.problem(computed, -1, [alone], [], "float32"):
+            log.warning("spectral features run on the CPU, because in a batch on the GPU, %s.", problem)
+            (on_cpu := copy.copy(self)).load("cpu", 0)
+            self._on_cpu = on_cpu
+            return self._start_on_device(waves, dtype)
+        self._checked_frames = len(rows)
+        return lambda: computed
+
+    def _samples_of(self, wave: Any) -> np.ndarray:
+        return wave.samples if isinstance(wave, _Padded) else self._padded(wave)
 
     def packed(self, waves: Sequence[Any]) -> tuple["Tensor", "Packing"]:
         """Return the frames of all items on the device, without waiting for it.
@@ -151,7 +173,7 @@ class Spectral(Extractor):
         from featshard.extractors.neural import runtime, transfer
         from featshard.extractors.neural.packing import Packing, few_sizes
 
-        padded = [wave.samples if isinstance(wave, _Padded) else self._padded(wave) for wave in waves]
+        padded = [self._samples_of(wave) for wave in waves]
         hop, window, lengths = self._hop, self._settings.window, np.array([len(wave) for wave in padded])
         slots, frames = (
             Packing(n, self._device) for n in (-(-lengths // hop), (lengths - window) // hop + 1)

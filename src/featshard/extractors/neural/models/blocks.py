@@ -39,7 +39,7 @@ class Attention:
         return self.ops.linear(self.ops.attend(qkv, x, self.heads, packing, self.bias), self.out)
 
     def _centre_keys(self, x: Tensor) -> None:
-        """Take the mean key of the first batch, which is always the probe, out of every key.
+        """Take the mean key of the first batch, which is always the test batch, out of every key.
 
         Keys can share a mean so large that 16 bits lose their differences. Softmax ignores it.
         """

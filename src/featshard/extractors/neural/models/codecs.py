@@ -60,8 +60,8 @@ class CodecEncoder:
             case "ELU" | "Identity":
                 return lambda tape: tape.map(module)
             case "Snake1d":
-                snake = partial(self._ops.snake, alpha=module.alpha.flatten().to(self._ops.device))
-                return lambda tape: tape.map(snake)
+                alpha = module.alpha.flatten().to(self._ops.device)
+                return lambda tape: tape.map(partial(self._ops.snake, alpha=alpha))
             case "EncodecLSTM":
                 lstm = module.lstm.to(self._ops.device, self._ops.dtype)
                 return lambda tape: tape.causal(lambda x: lstm(x.transpose(0, 1))[0].transpose(0, 1) + x)

@@ -73,7 +73,8 @@ class W2vBert:
         if (kind := checkpoint["position_embeddings_type"]) != "relative_key":
             raise Unsupported(f"its position embeddings are {kind}")
         self._ops, self._layers, self._fbank, self._normalize = ops, layers, fbank, normalize
-        if ops.itemwise:
+        self._fbank_on_host = ops.itemwise
+        if self._fbank_on_host:
             fbank.load("cpu", 0)
         else:
             fbank.use_torch(str(ops.device))
@@ -87,7 +88,7 @@ class W2vBert:
         return blocks.chosen(self._states(*self._pairs(waves)), self._layers)
 
     def _pairs(self, waves: Sequence[np.ndarray]) -> tuple[Tensor, Packing]:
-        if self._ops.itemwise:
+        if self._fbank_on_host:
             spectra = self._fbank(waves)
             rows, frames = (
                 torch.from_numpy(np.concatenate(spectra)),

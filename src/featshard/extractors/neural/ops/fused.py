@@ -37,11 +37,12 @@ class Fused(Plain):
         super().__init__(device, dtype)
         # There, two tiles fit on a multiprocessor at 128 registers: one multiplies during the other's GELU.
         self.on_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+        self._tiled: dict[Tensor, tuple[Tensor, int]] = {}
 
     def linear(self, x: Tensor, layer: Linear, activation: Activation = None) -> Tensor:
         if activation is None or layer.bias is None:
             return super().linear(x, layer, activation)
-        return self._product(x[None], layer.weight, layer.bias, 1, activation)
+        return self._product(x, layer.weight, layer.bias, 1, activation)
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None, activation: Activation = None) -> Tensor:
         return _norm(x, add, norm, None, activation)
@@ -70,7 +71,7 @@ class Fused(Plain):
         return out
 
     def convolve(self, x: Tensor, conv: Convolution, activation: Activation = None) -> Tensor:
-        return self._product(x[None], conv.matrix, conv.bias, conv.stride, activation)
+        return self._product(x, conv.matrix, conv.bias, conv.stride, activation)
 
     def convolve_items(
         self, x: Tensor, conv: Convolution, packing: Packing, activation: Activation = None
@@ -96,26 +97,40 @@ class Fused(Plain):
         gates: Any = (qkv, qkv, qkv)  # a kernel needs some pointer for what it does not read
         kind, values, left, right = "none", qkv, 0, 0
         if isinstance(bias, GatedBias):
-            kind, (values, *gates) = "gated", bias
-            left = right = values.shape[1] // 2
+            kind, (by_distance, *gates) = "gated", bias
+            values, left = self._bias_tiles(by_distance)
         elif isinstance(bias, RelativeKeys):
             kind, left, right = "own", bias.left, bias.right
             values = qkv[:, : x.shape[1]].reshape(-1, width) @ bias.vectors.T
         kernels.attend[(len(packing.tiles[0]), heads)](
             *(qkv, x.contiguous(), *gates, values),
             *(packing.device_starts, packing.device_key_counts, *packing.tiles, out),
-            *(kind, left, right, values.shape[1] if bias else 0),
-            *(heads, width, max(16, _power_of_two(width)), QUERY_TILE, 64),
+            *(kind, left, right, values.shape[-1] if bias else 0),
+            *(heads, width, max(16, _power_of_two(width)), QUERY_TILE, QUERY_TILE),
             num_warps=4,
             num_stages=2,
         )
         return out
 
+    def _bias_tiles(self, by_distance: Tensor) -> tuple[Tensor, int]:
+        """Lay WavLM's bias out as (heads, queries of a tile, keys), so that tiles load in aligned rows.
+
+        Also return how far the first key lies before the first query.
+        """
+        if by_distance not in self._tiled:
+            reach = by_distance.shape[1] // 2
+            left = (_blocks(reach, QUERY_TILE) + 1) * QUERY_TILE
+            keys = torch.arange(-left, left + QUERY_TILE, device=self.device)
+            distances = keys - torch.arange(QUERY_TILE, device=self.device)[:, None]
+            values = by_distance[:, distances.clamp(-reach, reach) + reach]
+            self._tiled[by_distance] = values.to(self.dtype).contiguous(), left
+        return self._tiled[by_distance]
+
     def _product(
         self, x: Tensor, matrix: Tensor, bias: Tensor, stride: int, activation: Activation
     ) -> Tensor:
-        """Convolve (groups, steps, channels) with (outputs, taps * channels), and return (steps, outputs)."""
-        (groups, steps, channels), (outputs, inner) = x.shape, matrix.shape
+        """Convolve ([groups,] steps, channels) with (outputs, taps * channels) into (steps, outputs)."""
+        (groups, steps, channels), (outputs, inner) = (1, *x.shape)[-3:], matrix.shape
         count, each = (steps - inner // channels) // stride + 1, outputs // groups
         out = x.new_empty(count, outputs)
         rows, columns = (128, 128) if each >= 128 else (256, 64)

@@ -6,11 +6,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from io import BytesIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
-from featshard.extractors.neural import kept
+from featshard.extractors.neural import verdicts
+from featshard.util.files import digest
 
 _SETTING = "TRITON_CACHE_DIR"
 
@@ -18,11 +20,15 @@ _SETTING = "TRITON_CACHE_DIR"
 @contextmanager
 def kept_in(folder: Path | None) -> Iterator[None]:
     """Kernels that are first launched inside come from the archive, or are added to it."""
+    if folder:
+        _key_by_record()
     if folder is None or _SETTING in os.environ:
         yield
         return
-    archive = folder / kept.KERNELS
-    with TemporaryDirectory(prefix="featshard-kernels-", ignore_cleanup_errors=True) as name:
+    archive = folder / verdicts.KERNELS
+    with TemporaryDirectory(
+        prefix="featshard-kernels-", dir=_for_code(folder), ignore_cleanup_errors=True
+    ) as name:
         cache = Path(name)
         _unpack(archive, cache)
         before = _files(cache)
@@ -34,6 +40,24 @@ def kept_in(folder: Path | None) -> Iterator[None]:
         if _files(cache) != before:
             _unpack(archive, cache)  # another job may have added its own meanwhile
             _pack(cache, archive)
+
+
+def _for_code(last: Path) -> Path:
+    """Triton loads libraries from its cache, which a file system that is mounted `noexec` forbids."""
+    for folder in map(Path, (gettempdir(), "/var/tmp", "/dev/shm")):
+        if os.access(folder, os.W_OK | os.X_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            return folder
+    return last
+
+
+def _key_by_record() -> None:
+    """For its cache's keys, Triton hashes its library of 500 MB in each process. Its RECORD has that hash."""
+    with suppress(ImportError):  # which also covers a Triton that came under another name
+        from triton.runtime import cache
+
+        if hasattr(cache, "triton_key") and (record := metadata.distribution("triton").read_text("RECORD")):
+            key = digest([line for line in record.splitlines() if line.startswith("triton/")])
+            cache.triton_key = lambda: key
 
 
 def _files(cache: Path) -> list[Path]:
@@ -58,4 +82,4 @@ def _pack(cache: Path, archive: Path) -> None:
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed:
         for path in _files(cache):
             packed.write(path, path.relative_to(cache))
-    kept.write(archive, data.getvalue())
+    verdicts.write(archive, data.getvalue())

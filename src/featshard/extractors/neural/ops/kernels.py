@@ -5,16 +5,34 @@ All compute in float32. Offsets into a batch are 64 bits wide. No size that vari
 constant or is specialised on, so each kernel is compiled once for a model.
 """
 
+import os
+
 import triton
 import triton.language as tl
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+
+
+@triton.jit
+def _reciprocal(x):
+    """One instruction, good to one bit. The interpreter has no assembly."""
+    if _INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def _activated(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        # erfc by formula 7.1.26 of Abramowitz and Stegun, within 2e-7. `tl.erf` makes `convolve` spill.
+        size = tl.abs(x)
+        t = _reciprocal(1 + size * (0.3275911 * 0.7071067811865476))
+        series = t * (
+            0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))
+        )
+        x = 0.5 * (x + size - size * series * tl.exp2(x * x * (-0.5 * _LOG2_E)))
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
     return x
@@ -134,12 +152,16 @@ def attend(
     BIAS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, SPAN: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """`bias` has SPAN distances from -LEFT on: for each head if "gated", for each frame and head if "own"."""
+    """If "own", `bias` has SPAN distances from -LEFT on, for each frame and head.
+
+    If "gated", it is (heads, BM, SPAN): a tile's values for the keys from LEFT before its first query on.
+    """
     head, item = tl.program_id(1), tl.load(tile_items + tl.program_id(0))
     start = tl.load(starts + item)
     length = (tl.load(starts + item + 1) - start).to(tl.int32)
     key_count = tl.load(key_counts + item).to(tl.int32)
-    queries = tl.load(tile_firsts + tl.program_id(0)).to(tl.int32) + tl.arange(0, BM)
+    first_query = tl.load(tile_firsts + tl.program_id(0)).to(tl.int32)
+    queries = first_query + tl.arange(0, BM)
     own = tl.minimum(queries, length - 1)
     dims = tl.arange(0, BD)
     inside = dims < D
@@ -154,7 +176,7 @@ def attend(
         second = tl.sum(h * tl.load(gate_weight + D + dims, inside, other=0.0)[None, :], 1)
         second = tl.sigmoid(second + tl.load(gate_bias + 1))
         gate = (tl.sigmoid(first) * (second * tl.load(gate_scale + head) - 1) + 2) * _LOG2_E
-        bias += head * SPAN
+        bias += (head * BM + tl.arange(0, BM))[:, None] * SPAN + tl.arange(0, BN)[None, :]
     if BIAS == "own":
         bias += (start * H + head) * SPAN
     peak, total = tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
@@ -164,12 +186,12 @@ def attend(
         safe = tl.minimum(keys, key_count - 1)
         k = tl.load(base + H * D + safe[None, :] * (3 * H * D) + dims[:, None], inside[:, None], other=0.0)
         scores = tl.dot(q, k) * (_LOG2_E / D**0.5)
-        if BIAS != "none":
+        if BIAS == "gated":  # past both ends of the table, all values are those of its last tile
+            column = tl.minimum(tl.maximum(at - first_query + LEFT, 0), SPAN - BN) // BN * BN
+            scores += gate[:, None] * tl.load(bias + column).to(tl.float32)
+        if BIAS == "own":
             place = tl.minimum(tl.maximum(keys[None, :] - queries[:, None], -LEFT), RIGHT) + LEFT
-            if BIAS == "gated":
-                scores += gate[:, None] * tl.load(bias + place)
-            else:
-                scores += tl.load(bias + own[:, None] * (H * SPAN) + place).to(tl.float32) * _LOG2_E
+            scores += tl.load(bias + own[:, None] * (H * SPAN) + place).to(tl.float32) * _LOG2_E
         scores = tl.where((keys < key_count)[None, :], scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)

@@ -1,4 +1,4 @@
-"""Gives the stock model's values for a network's probe: in float32, on CPU, through the public call."""
+"""Gives the stock model's values for a network's test batch: in float32, on CPU, through the public call."""
 
 import os
 import pickle
@@ -15,15 +15,15 @@ from featshard.extractors.neural.network import Network
 
 def stock_values(network: Network) -> list[np.ndarray]:
     with runtime.computing("cpu"), runtime.torch.random.fork_rng(devices=[]):  # they draw for LayerDrop
-        states = network.stock("cpu", "float32", network.all_layers())(network.probe())
+        states = network.load_stock("cpu", network.all_layers())(network.test_batch())
     return [runtime.to_numpy(state) for state in states]
 
 
-class OracleProcess:
+class ReferenceProcess:
     """Importing transformers takes as long as compiling the kernels, so a GPU job has both done at once."""
 
     def __init__(self, network: Network) -> None:
-        self._network, self._folder = network, TemporaryDirectory(prefix="featshard-oracle-")
+        self._network, self._folder = network, TemporaryDirectory(prefix="featshard-reference-")
         Path(self._folder.name, "network").write_bytes(pickle.dumps(network))
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, self._folder.name],
