@@ -3,7 +3,10 @@
 from pathlib import Path
 
 import pytest
+import yaml
 from corpora import record, write
+from hypothesis import given
+from hypothesis import strategies as st
 
 from featshard import config
 from featshard.config import file as config_file
@@ -34,6 +37,14 @@ def test_a_config_in_utf16_runs_with_paths_beside_it(project):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("b: &b {x: 1}\nc:\n  <<: *b\n  y: 1\n  y: 2", "line 5: the key 'y' is given twice"),
+        (
+            "a0: &a0 {x: 1}\n"
+            + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(20)),
+            "over 100,000",
+        ),
+        ("a: &a {<<: *a}", "nests deeper than 32"),
+        ("a: !!bool maybe", "cannot be read"),
         ("a: 1\na: 2", "line 2: the key 'a' is given twice"),
         ("sources:\n  007: x", "line 2: .*Put it in quotes"),
         ("sources:\n\ttrain: x", "line 2: .*Replace its tabs"),
@@ -65,3 +76,32 @@ def test_null_means_to_mel_what_it_means_to_librosa():
 
     assert (settings().high_freq, settings().norm) == (8000, "slaney")
     assert settings(high_freq=None, norm=None, win_length=None) == settings(high_freq=0, norm="none")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a: [y, n, no, On, 1e-3, 1.0e-3, 010, 0o10, 09, 1:30, 1:30.5, 1_000, 0x1F, .inf, ~, 2020-01-02, 1.]",
+        "%YAML 1.2\n---\na: no",
+        "a: {extractor: my.py:Class, path: C:\\x, z: 1, duration:, id:}\n1: x",
+        "a: &n x\nb: {layers:[6], fit:{hours: 1}, *n: 2}",
+        "b: &b {x: 1, w: 1}\nc: &c {x: 2}\nd:\n  q: 1\n  <<: *b\ne: {<<: [*b, *c], w: 3}",
+        "",
+    ],
+)
+def test_values_and_their_order_are_those_of_pyyaml(tmp_path, content):
+    assert repr(config_file.load(write(tmp_path / "c.yaml", content))) == repr(yaml.safe_load(content))
+
+
+@given(st.text("0123456789.:_-+exobnyNO~", min_size=1, max_size=6))
+def test_a_plain_value_has_pyyamls_type(tmp_path_factory, value):
+    try:
+        expected = yaml.safe_load(content := f"a: {value}\nb: {{c: {value}}}\n")
+    except (yaml.YAMLError, ValueError):
+        return
+    assert config_file.load(write(tmp_path_factory.getbasetemp() / "plain.yaml", content)) == expected
+
+
+def test_of_two_merges_nothing_is_dropped(tmp_path):
+    path = write(tmp_path / "c.yaml", "<<: {x: 1, w: 1}\n<<: {x: 2}\n")
+    assert config_file.load(path) == {"x": 2, "w": 1}
