@@ -1,9 +1,11 @@
 """Manifests as people save them, bad input, and property tests of the parsers."""
 
 import csv
+import functools
 import gzip
 import io
 import json
+import math
 import re
 
 import pytest
@@ -119,7 +121,12 @@ BAD = {
     "line 1: `x` nests deeper than 32": '{"id": "a", "audio": "a", "x": ' + "[" * 40 + "]" * 40 + "}",
     "line 2 is longer than 1,048,576": PLAIN + "x" * (2 << 20),
     "an item is longer than 1,048,576": '[{"id": "' + "x" * (2 << 20) + '"}]',
-    "line 3: this is not valid JSON .expected ',', found 'the end'": "[\n" + PLAIN,
+    "line 3: this is not valid JSON .*premature EOF": "[\n" + PLAIN,
+    "line 2: this is not valid JSON .lexical error": '[\n{"id": "\\ud800", "audio": "b.wav"}]',
+    "line 1: this is not valid JSON": '[{"id": ' + "9" * 5000 + "}]",
+    "line 3: this is not valid JSON .lexical error": "[\n" + PLAIN[:-1] + ",\n{'id': 'é'}]",
+    "line 1: an item is longer than": '[{"id": [' + "1," * (1 << 20) + "1]}]",
+    "line 9002: the file is not all in utf-8": ("audio,text\n" + "a.wav,é\n" * 9000).encode() + b"b,\xe9\n",
     "is truncated or corrupt": gzip.compress(PLAIN.encode() * 99)[:-9],
     "is not a text file": b"PK\3\4" + bytes(100),
     "is empty": "\n",
@@ -222,3 +229,32 @@ def test_a_damaged_manifest_gives_items_or_a_message(scratch, sample, data):
         assert str(scratch) in str(error)
     else:
         assert all(item.id and item.audio and 0 <= item.start < 1e8 for item in items)
+
+
+@given(st.integers(1, 30))
+def test_json_as_python_writes_it_and_people_edit_it(scratch, block):
+    content = (
+        '[{"a": "NaN,] \\"", "b": NaN, "c": [-Infinity, 1e400],\n"d": 123456789012345678901234567890},\n]'
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "blocks", functools.partial(text.blocks, size=block))
+        found = list(records.read(write(scratch, content * 2), Report()))
+    row = {"a": 'NaN,] "', "b": None, "c": ["-Infinity", math.inf], "d": 123456789012345678901234567890}
+    assert found == [(1, row), (3, row)]
+
+
+@pytest.mark.parametrize("packed", [bytes, gzip.compress])
+def test_the_first_accent_may_come_late(tmp_path, packed):
+    content = "id,audio,text\r\n" + "".join(f"{n},{n}.wav,tea\r\n" for n in range(9000)) + "x,x.wav,café\r\n"
+    corpus = Corpus(write(tmp_path / "a.csv", packed(content.encode("cp1252"))))
+    assert (
+        len(corpus.items) == 9001 and corpus.items[-1].text == "café" and "'café'" in corpus.reader.notes[0]
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "content", ["no", "a\t" + "今天天气很好，我们去公园散步。" * 200], ids=["short", "Chinese"]
+)
+def test_utf16_with_no_bom(tmp_path, content, encoding):
+    assert text.document(write(tmp_path / "a.txt", content.encode(encoding)), Report()) == content

@@ -1,12 +1,14 @@
 """JSON objects one at a time, from JSON Lines, from a list, or from an object keyed by id."""
 
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,20 +16,25 @@ from featshard.errors import FeatshardError, ItemError
 from featshard.sources.parsing import text
 from featshard.sources.parsing.rows import MAX_NESTING
 from featshard.sources.report import Report
+from featshard.util.text import BLOCK
 
 Layout = Literal["lines", "list", "keyed", "indented"]
 Record = tuple[int, dict[str, Any]]  # with the line where it starts
 _TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels; flatten it"
 _NOT_AN_OBJECT = 'each item must be one JSON object, such as {"id": "a", "audio": "a.wav"}'
-_SPACE = re.compile(r"\s*")
+_TOO_LONG = f"an item is longer than {text.MAX_LINE:,} characters, or its quotes do not pair up"
+_MOST_LEVELS = 200  # `rows` names the column that is over MAX_NESTING
+_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_UP_TO_A_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*+(?=,))*+')
+_LAX = re.compile(rf"{_STRING}|NaN|-?Infinity|,(?=\s*+[]}}])")
+_HALF_A_PAIR = re.compile(r'^"(?:[^\\]|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).)*+\\ud', re.IGNORECASE)
+_MAY_BE_LAX = re.compile(r"NaN|Infinity|,\s*+[]}]|\\u[dD]")
 
 
 def _constant(name: str) -> float | str:
     """Accept what Python writes, though JSON lacks it. The columns that need a number refuse both."""
     return math.nan if name == "NaN" else name
-
-
-_lenient = json.JSONDecoder(parse_constant=_constant)
 
 
 def layout_of(path: Path, report: Report) -> Layout | None:
@@ -38,7 +45,7 @@ def layout_of(path: Path, report: Report) -> Layout | None:
         return "lines" if ".jsonl" in path.suffixes else None
     if re.match(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{', start):
         try:
-            if all(isinstance(value, dict) for value in _lenient.raw_decode(start)[0].values()):
+            if all(isinstance(value, dict) for value in json.JSONDecoder().raw_decode(start)[0].values()):
                 return "keyed"
         except (ValueError, RecursionError):
             if ".jsonl" not in path.suffixes:
@@ -50,7 +57,11 @@ def read(path: Path, report: Report, first_line: int = 0) -> Iterator[Record]:
     """Yield the objects. JSON Lines can be taken up at `first_line`."""
     layout = layout_of(path, report)
     if layout not in (None, "lines"):
-        yield from _Document(path, report).records(layout)
+        for number, key, value in _values(path, report, depth=int(layout != "indented")):
+            if isinstance(value, dict):
+                yield number, value | {"id": key} if layout == "keyed" else value
+            else:
+                report.problem(path, number, _NOT_AN_OBJECT)
         return
     for number, line in text.lines(path, report):
         try:
@@ -85,82 +96,56 @@ def parse(line: str | bytes) -> dict[str, Any]:
     return row
 
 
-class _Document:
-    """Decodes one value at a time from a window on the file."""
+def _values(path: Path, report: Report, depth: int) -> Iterator[tuple[int, Any, Any]]:
+    """Yield each value that lies `depth` brackets deep, after its line and its key."""
+    import ijson
 
-    def __init__(self, path: Path, report: Report) -> None:
-        self._path, self._report, self._blocks = path, report, text.blocks(path, report)
-        self._window, self._at, self._line = "", 0, 1
-
-    def records(self, layout: Layout | None) -> Iterator[Record]:
-        if layout == "indented":
-            while self._peek():
-                yield from self._record({})
-            return
-        opening, closing = "{}" if layout == "keyed" else "[]"
-        while self._peek():  # files may have been joined
-            self._expect(opening)
-            while self._peek() != closing:
-                known = {}
-                if layout == "keyed":
-                    known["id"] = self._value()
-                    self._expect(":")
-                yield from self._record(known)
-                if self._peek() != closing:
-                    self._expect(",")
-            self._expect(closing)
-
-    def _record(self, known: dict[str, Any]) -> Iterator[Record]:
-        self._peek()
-        line, value = self._line, self._value()
-        if isinstance(value, dict):
-            yield line, value | known
-        else:
-            self._report.problem(self._path, line, _NOT_AN_OBJECT)
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = _lenient.raw_decode(self._window, self._at)
-                if self._window.find("\\u", self._at, end) >= 0:
-                    msgspec.json.encode(value)  # refuses half of a surrogate pair
-            except json.JSONDecodeError as error:
-                too_long = len(self._window) - self._at > text.MAX_LINE
-                if not too_long and self._extend():
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)  # files may have been joined
+    builder, key, level, line, first_line, size = None, None, 0, 1, 1, 0
+    try:
+        for piece in _strict_json(text.blocks(path, report)):
+            parser.send(piece.encode())
+            for event, value in events:
+                if builder is None and level == depth and event not in ("map_key", "end_map", "end_array"):
+                    builder, first_line, size = ijson.ObjectBuilder(), line, 0
+                if event in _STEPS and (level := level + _STEPS[event]) > _MOST_LEVELS:
+                    raise ValueError(_TOO_DEEP)
+                if builder is None:
+                    key = value
                     continue
-                self._advance(error.pos)
-                limit = f", or an item is longer than {text.MAX_LINE:,} characters" if too_long else ""
-                self._fail(f"this is not valid JSON ({error.msg.removesuffix(' at')}){limit}")
-            except ValueError as error:
-                self._fail(f"this is not valid JSON ({error!s:.100})")
-            except RecursionError:
-                self._fail(_TOO_DEEP)
-            self._advance(end)
-            return value
-
-    def _expect(self, mark: str) -> None:
-        if (found := self._peek()) != mark:
-            self._fail(f"this is not valid JSON (expected {mark!r}, found {found or 'the end'!r})")
-        self._at += 1
-
-    def _peek(self) -> str:
-        while True:
-            if space := _SPACE.match(self._window, self._at):
-                self._advance(space.end())
-            if self._at < len(self._window) or not self._extend():
-                return self._window[self._at : self._at + 1]
-
-    def _advance(self, to: int) -> None:
-        self._line += self._window.count("\n", self._at, to)
-        self._at = to
-
-    def _extend(self) -> bool:
-        if (block := next(self._blocks, None)) is not None:
-            self._window, self._at = self._window[self._at :] + block, 0
-        return block is not None
-
-    def _fail(self, cause: str) -> NoReturn:
-        raise FeatshardError(
-            f"{self._path}, line {self._line}: {cause}. Correct the file, or write it again."
+                builder.event(event, float(value) if type(value) is Decimal else value)
+                if level == depth:
+                    yield first_line, key, builder.value
+                    builder = None
+            events.clear()
+            line, size = line + (piece[-1] == "\n"), size + len(piece)
+            if builder and size > text.MAX_LINE + 2 * BLOCK:
+                raise ValueError(_TOO_LONG)
+        parser.close()
+    except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:  # the last for a huge number
+        said = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        cause = (
+            said
+            if said in (_TOO_DEEP, _TOO_LONG)
+            else f"this is not valid JSON ({said.splitlines()[0]:.100})"
         )
+        raise FeatshardError(f"{path}, line {line}: {cause}. Correct the file, or write it again.") from None
+
+
+def _strict_json(blocks: Iterable[str]) -> Iterator[str]:
+    """Yield at most a line at a time, without what ijson refuses: Python's NaN, and a typist's last comma."""
+    rest = ""
+    for block in itertools.chain(filter(None, blocks), [""]):
+        if len(rest) > text.MAX_LINE:
+            raise ValueError(_TOO_LONG)
+        whole = rest + block
+        end = _UP_TO_A_COMMA.match(whole).end() if block else len(whole)  # type: ignore[union-attr]
+        whole, rest = whole[:end], whole[end:]
+        yield from re.findall(r".+\n?|\n", _LAX.sub(_strict, whole) if _MAY_BE_LAX.search(whole) else whole)
+
+
+def _strict(match: re.Match[str]) -> str:
+    if _HALF_A_PAIR.search(match[0]):
+        return '"\\?"'  # which ijson refuses, where it would turn the half into a `?`
+    return {"NaN": "null", ",": ""}.get(match[0], match[0] if match[0][0] == '"' else f'"{match[0]}"')
