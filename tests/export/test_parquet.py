@@ -42,6 +42,8 @@ def test_datasets_reads_every_value_in_its_type(store, tmp_path, load, monkeypat
         assert rate == 16_000 and np.array_equal(wave, item["audio"])
         for name, value in row.items():
             np.testing.assert_array_equal(value, item[name])
+    card = (out / "README.md").read_text()
+    assert "| mine.py:Tokens" in card and str(store.path.parents[1]) not in card
     kinds, number = rows.features, datasets.Value
     assert kinds["fbank"] == datasets.List(datasets.List(number("float16"), length=80))
     assert kinds["tokens"] == datasets.List(datasets.List(number("uint16"), length=2))

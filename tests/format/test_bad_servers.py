@@ -156,12 +156,17 @@ def test_ctrl_c_ends_a_program_whose_threads_are_waiting_to_retry(server):
             child.kill()
 
 
-def test_short_replies_are_retried_on_s3_too(monkeypatch):
+def test_short_and_slow_replies_are_retried_on_s3_too(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with serving(SMALL_STORE.parent) as server:
         fail(server, itertools.cycle(["empty", "short", "empty", None]))
         options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": server.url}
         read_in_each_way(featshard.open("s3://train", options))
+        faults = fail(server, ["trickle"], ".tar")
+        store = featshard.open("s3://train", options)
+        monkeypatch.setattr(remote, "_DEADLINE_SECONDS", 0.5)
+        assert_same([store[3]], [LOCAL[3]])
+        assert list(faults) == [] and sum(".tar" in each.name for each in server.requests[-2:]) == 2
 
 
 def test_the_hub_sends_only_the_bytes_that_are_needed(hub):

@@ -85,9 +85,17 @@ def _holds(entry: Mapping[str, Any]) -> str:
 
 
 def _maker(entry: Mapping[str, Any]) -> str:
-    model = f"; {entry['model']['name']} at {entry['model']['revision']}" if entry["model"] else ""
-    settings = {key: value for key, value in entry["settings"].items() if value is not None}
-    return f"{entry['extractor']}{model}{f'; {json.dumps(settings)}' if settings else ''}"
+    parts = [_public(entry["extractor"])]
+    if model := entry["model"]:
+        parts.append(f"{_public(model['name'])} at {model['revision']}")
+    if settings := {key: _public(value) for key, value in entry["settings"].items() if value is not None}:
+        parts.append(json.dumps(settings))
+    return "; ".join(parts)
+
+
+def _public(value: Any) -> Any:
+    """A card gets published, so it names files without their folders."""
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,8 +53,10 @@ class RemoteFolder:
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         """Return these bytes; fewer only where the file ends."""
         _, root, signed = self._connection()
-        if signed and (data := signed.read(self._address.join(root, name), offset, size)):
-            return data
+        with suppress(TimeoutError):
+            path = self._address.join(root, name)
+            if signed and (data := _timed(size, lambda: signed.read(path, offset, size))):
+                return data
         return self.request(name, lambda client, path: self._range(client, path, offset, size))
 
     def _range(self, client: Any, path: str, offset: int, size: int) -> bytes:
