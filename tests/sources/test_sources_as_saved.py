@@ -234,13 +234,13 @@ def test_a_damaged_manifest_gives_items_or_a_message(scratch, sample, data):
 @given(st.integers(1, 30))
 def test_json_as_python_writes_it_and_people_edit_it(scratch, block):
     content = (
-        '[{"a": "NaN,] \\"", "b": NaN, "c": [-Infinity, 1e400],\n"d": 123456789012345678901234567890},\n]'
+        '[{"a": "NaN,] \\"", "b": NaN, "c": [-Infinity, 1e400],\n"d": 123456789012345678901234567890},\n\xa0]'
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "blocks", functools.partial(text.blocks, size=block))
         found = list(records.read(write(scratch, content * 2), Report()))
-    row = {"a": 'NaN,] "', "b": None, "c": ["-Infinity", math.inf], "d": 123456789012345678901234567890}
-    assert found == [(1, row), (3, row)]
+    row = {"a": 'NaN,] "', "b": math.nan, "c": ["-Infinity", math.inf], "d": 123456789012345678901234567890}
+    assert repr(found) == repr([(1, row), (3, row)])
 
 
 @pytest.mark.parametrize("packed", [bytes, gzip.compress])

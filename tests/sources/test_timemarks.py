@@ -52,6 +52,7 @@ CAPTIONS = {
     "<i>ANN: Yes</i>": ("Yes", "ANN"),
     "<v.loud Ann  Lee>Yes,\nsir</v>": ("Yes, sir", "Ann Lee"),
     "<v Ann>Ann: Yes": ("Yes", "Ann"),
+    "<v Ann>A well-known fact - no less": ("A well-known fact - no less", "Ann"),
     "<v Ann>- Yes": ("Yes", "Ann"),
     "<v Ann>Tea?</v><v Bob>Yes</v>": ("Tea? Yes", ""),
     "- Tea?\n-Yes": ("Tea? Yes", ""),
@@ -77,8 +78,8 @@ def test_text_is_only_what_was_said(caption, write):
 
 
 def test_a_name_before_a_colon_is_a_label_where_the_file_has_that_habit():
-    zoom = parsed(".vtt", vtt("Ann Lee: Note: tea", "bob's iPhone: Yes"))
-    assert rows(zoom, "speaker", "text") == [("Ann Lee", "Note: tea"), ("bob's iPhone", "Yes")]
+    zoom = parsed(".vtt", vtt("Ann Lee: Note: tea", "bob-2's iPhone: Yes"))
+    assert rows(zoom, "speaker", "text") == [("Ann Lee", "Note: tea"), ("bob-2's iPhone", "Yes")]
     turns = parsed(".srt", srt("Ann: a", "b", "Ann: c", "d", "Ann: e", "Warning: hot"))
     assert rows(turns, "speaker", "text")[4:] == [("Ann", "e"), ("", "Warning: hot")]
     assert "'Warning:' is taken as said" in turns.warnings["labels"]
@@ -348,3 +349,12 @@ def test_a_textgrid_is_read_as_praat_holds_it_silences_included(tmp_path_factory
         )
         for number in range(1, call(praats, "Get number of intervals", 2) + 1)
     ]
+
+
+@given(
+    st.lists(st.text("aZé語7-'.,!?&%/ ", min_size=1).map(lambda text: f"So {text}"), min_size=1, max_size=3)
+)
+def test_plain_words_come_through_any_label_unchanged(lines):
+    for label in ("", "[Ann]: ", "<v Ann>", "ANN: ", "- "):
+        found = parsed(".srt", srt(label + "\n".join(lines)))
+        assert rows(found, "text") == [(" ".join(" ".join(lines).split()),)]

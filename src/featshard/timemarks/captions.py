@@ -20,7 +20,7 @@ _ENTITY = re.compile(r"&#?\w{1,32};")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
 _SPACE_IN_A_NAME = "\0"  # a voice stays one word, `\0NAME\0`, while repeated words are counted
 
-_NEW_TURN = re.compile(r"(?:>>+|[-\u2010\u2013\u2014](?![-\d]))\s*")
+_NEW_TURN = re.compile(r"^(?:>>+|[-\u2010\u2013\u2014](?![-\d]))\s*")
 _NUMBERED = r"(?i:speaker|spk)[ _-]?(?:\d+|[A-Z]\b|\?)"
 _SURE_LABEL = re.compile(
     rf"\0(\S+)\0(?!\S)|\[([^][]{{1,60}})\]\s*:|[\[(]({_NUMBERED})[])]:?|({_NUMBERED})\s*:(?!\d)"
@@ -85,9 +85,7 @@ def _labelled(line: str, names: set[str], found: Annotation) -> tuple[str | None
     if label := _SURE_LABEL.match(line):
         name, rest = _name(label), line[label.end() :].lstrip()
         is_twice = rest.startswith(f"{name}: ")  # `<v Ann>Ann: Yes`
-        return name, rest[len(name) + 1 :] if is_twice else _NEW_TURN.sub(
-            "", rest, bool(_NEW_TURN.match(rest))
-        )
+        return name, rest[len(name) + 1 :] if is_twice else _NEW_TURN.sub("", rest)
     if label := _POSSIBLE_LABEL.match(line):
         name, rest = _name(label), line[label.end() :]
         is_capitals = name.isupper() and (not rest.isupper() or turn)
@@ -106,9 +104,7 @@ def _name(label: re.Match[str]) -> str:
 
 def _names(cues: list[Cue]) -> set[str]:
     """Return what counts as a name in `Ann: Yes` or `[Ann] Yes`, which a sentence may start like too."""
-    starts = (
-        _NEW_TURN.sub("", cue.lines[0], bool(_NEW_TURN.match(cue.lines[0]))) for cue in cues if cue.lines
-    )
+    starts = (_NEW_TURN.sub("", cue.lines[0]) for cue in cues if cue.lines)
     labels = [label for label in map(_POSSIBLE_LABEL.match, starts) if label]
     labels = [label for label in labels if len(_name(label).split()) <= _MOST_WORDS_IN_A_NAME]
     if len(labels) > 1 and len(labels) >= 0.8 * len(cues):  # as in Zoom's transcripts

@@ -17,7 +17,9 @@ from featshard.sources.report import place
 
 
 def detect(preview: Preview) -> bool:
-    return (preview.path / "wav.scp").is_file() or (preview.path.suffix == ".scp" and preview.path.is_file())
+    return (preview.path / "wav.scp").is_file() or (
+        preview.path.suffix.lower() == ".scp" and preview.path.is_file()
+    )
 
 
 def read(path: Path, source: SourceSettings, report: Report) -> Corpus:

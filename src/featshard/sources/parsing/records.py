@@ -25,11 +25,12 @@ _NOT_AN_OBJECT = 'each item must be one JSON object, such as {"id": "a", "audio"
 _TOO_LONG = f"an item is longer than {text.MAX_LINE:,} characters, or its quotes do not pair up"
 _MOST_LEVELS = 200  # `rows` names the column that is over MAX_NESTING
 _STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_NAN = "-0E-999"  # stands for NaN on its way through ijson
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _UP_TO_A_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*+(?=,))*+')
-_LAX = re.compile(rf"{_STRING}|NaN|-?Infinity|,(?=\s*+[]}}])")
+_LAX = re.compile(rf"{_STRING}|\xa0|NaN|-?Infinity|,(?=\s*+[]}}])")
 _HALF_A_PAIR = re.compile(r'^"(?:[^\\]|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).)*+\\ud', re.IGNORECASE)
-_MAY_BE_LAX = re.compile(r"NaN|Infinity|,\s*+[]}]|\\u[dD]")
+_MAY_BE_LAX = re.compile(r"\xa0|NaN|Infinity|,\s*+[]}]|\\u[dD]")
 
 
 def _constant(name: str) -> float | str:
@@ -114,7 +115,9 @@ def _values(path: Path, report: Report, depth: int) -> Iterator[tuple[int, Any, 
                 if builder is None:
                     key = value
                     continue
-                builder.event(event, float(value) if type(value) is Decimal else value)
+                builder.event(
+                    event, float(str(value).replace(_NAN, "nan")) if type(value) is Decimal else value
+                )
                 if level == depth:
                     yield first_line, key, builder.value
                     builder = None
@@ -134,7 +137,7 @@ def _values(path: Path, report: Report, depth: int) -> Iterator[tuple[int, Any, 
 
 
 def _strict_json(blocks: Iterable[str]) -> Iterator[str]:
-    """Yield at most a line at a time, without what ijson refuses: Python's NaN, and a typist's last comma."""
+    """Yield at most a line at a time, without what ijson refuses: NaN, a last comma, a no-break space."""
     rest = ""
     for block in itertools.chain(filter(None, blocks), [""]):
         if len(rest) > text.MAX_LINE:
@@ -148,4 +151,6 @@ def _strict_json(blocks: Iterable[str]) -> Iterator[str]:
 def _strict(match: re.Match[str]) -> str:
     if _HALF_A_PAIR.search(match[0]):
         return '"\\?"'  # which ijson refuses, where it would turn the half into a `?`
-    return {"NaN": "null", ",": ""}.get(match[0], match[0] if match[0][0] == '"' else f'"{match[0]}"')
+    return {"NaN": _NAN, ",": "", "\xa0": " "}.get(
+        match[0], match[0] if match[0][0] == '"' else f'"{match[0]}"'
+    )
