@@ -17,13 +17,13 @@ import yaml
 
 import featshard
 from featshard import config
-from featshard.cache.history import load_history
 from featshard.features import hub
 from featshard.features.building import make_feature
 from featshard.features.engine import Engine
-from featshard.planning.plan import make_plan
-from featshard.runs import direct, forecast
-from featshard.runs.schedule import Machine, make_orders
+from featshard.planning import forecast
+from featshard.planning.record import Machine
+from featshard.runs import direct
+from featshard.runs.lifecycle import Lifecycle
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -56,12 +56,13 @@ def relative_error(found, expected) -> float:
 class Result:
     code: int
     text: str
+    log: str = ""  # Snakemake's own
     written: set[str] | None = None  # the tars that a run made, as "source/feature/shard"
 
     @property
     def jobs(self) -> dict[str, int]:
         """Snakemake's own count of jobs for each rule."""
-        table = self.text.partition("Job stats:")[2].partition("total")[0]
+        table = (self.log or self.text).partition("Job stats:")[2].partition("total")[0]
         return {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", table, re.M)}
 
 
@@ -129,8 +130,10 @@ class Project:
     def run(self, *arguments, ok: bool | None = True) -> Result:
         """Run the workflow through real Snakemake. It takes seconds; `build` is quicker."""
         self.save()
-        before = self._all_tars()
+        before, logs = self._all_tars(), set(self.folder.glob(".snakemake/log/*"))
         result = self.command("run", "config.yaml", *(arguments or ["--cores", "2"]), ok=ok)
+        logs = sorted(set(self.folder.glob(".snakemake/log/*")) - logs)
+        result.log = logs[-1].read_text() if logs else ""
         result.written = {name for identity, name in self._all_tars().items() if identity not in before}
         return result
 
@@ -154,19 +157,29 @@ class Project:
         direct.build(self.settings())
         return self.open()
 
-    def orders(self, machine: Machine = LOCAL):
-        """Return a dry run's plan, and its orders."""
-        settings = self.settings()
-        with TemporaryDirectory() as spool:
-            plan = make_plan(settings, load_history(settings.output), Path(spool), dry=True)
-        return plan, make_orders(plan, machine, dry=True)
+    def planned(self, machine: Machine = LOCAL) -> Lifecycle:
+        """Return a dry run, with each source's `plans` and `details`."""
+        life = Lifecycle(self.settings(), machine, dry=True)
+        try:
+            life.start()
+            life.plan_now(life.selected)
+        finally:
+            life.finish()
+        return life
+
+    def record(self, machine: Machine = LOCAL, source: str = "train"):
+        return self.planned(machine).plans[source][0]
+
+    def jobs(self, machine: Machine = LOCAL, source: str = "train"):
+        return [job for _, _, job in self.record(machine, source).all_jobs()]
 
     def forecast(self, machine: Machine = LOCAL) -> str:
-        return forecast.describe(*self.orders(machine), machine)
+        life = self.planned(machine)
+        return forecast.describe(life.config.output, [rounds[0].forecast for rounds in life.plans.values()])
 
     def plan(self) -> dict[str, str]:
         """Return the action for each stale tar of the first source, by "feature/shard"."""
-        tasks = self.orders()[0].sources[0].tasks
+        tasks = next(iter(self.planned().details.values())).tasks
         return {f"{name}/{shard}": task.action for name in tasks for shard, task in tasks[name].items()}
 
     def tars(self) -> dict[str, tuple[int, int]]:
@@ -292,7 +305,7 @@ def is_alive(pid: int) -> bool:
 
 def assert_tidy(project: Project, replaced: bool = False) -> None:
     """Nothing is left but the stores, the files of state, and Snakemake's last logs."""
-    kept = r"results/(\w+/(\w+/\d{6}\.tar|dataset.yaml|index.bin|manifest.sqlite|validation.json)"
+    kept = r"results/(\w+\.done|\w+/(\w+/\d{6}\.tar|dataset.yaml|index.bin|manifest.sqlite|validation.json)"
     kept += r"|\.featshard/(lock|history.json|models.json))|\.snakemake/log/.*"
     kept += r"|results/\.featshard/kept/\w+/\w+\.tar" * replaced
     assert [name for name in project.files() if not re.fullmatch(kept, name)] == []

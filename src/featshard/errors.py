@@ -4,6 +4,7 @@ import difflib
 import errno
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 SHOWN_PROBLEMS = 20
@@ -21,12 +22,12 @@ class ShardError(FeatshardError):
     """A tar is missing, damaged or not the expected one."""
 
 
+@dataclass
 class Problems:
     """Collects problems so that they are reported together, in bounded memory."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.shown: list[str] = []
+    count: int = 0
+    shown: list[str] = field(default_factory=list)
 
     def add(self, problem: str) -> None:
         self.count += 1
@@ -89,4 +90,6 @@ def explain(error: FeatshardError | OSError) -> str:
             f"{where}the disk or quota is full ({cause}). "
             "Free some space and run the same command again; finished shards are kept."
         )
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) and error.filename:
+        return f"{where}{cause}. Check who owns it and who may use it (`ls -ld`), or choose another place."
     return f"{where}{cause}"

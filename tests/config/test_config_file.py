@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from featshard import config
 from featshard.config import file as config_file
 from featshard.errors import FeatshardError
-from featshard.workflow import config_copies
 
 CONFIG = "# Zoë's takes\nsources:\n  train: café\nfeatures: {fbank: fbank}\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20))
@@ -22,10 +21,6 @@ def test_encodings(tmp_path, monkeypatch, encoding):
     monkeypatch.chdir(tmp_path)
     path = write(tmp_path / "c.yaml", CONFIG.replace("\n", "\r\n").encode(encoding))
     assert config_file.load(path) == {"sources": {"train": "café"}, "features": {"fbank": "fbank"}}
-    handed = config_copies.for_snakemake(path)
-    assert handed.read_text(encoding="utf-8").endswith(CONFIG)
-    assert config_copies.original(handed) == path
-    assert (handed == path) == (encoding == "utf-8")
 
 
 def test_a_config_in_utf16_runs_with_paths_beside_it(project):

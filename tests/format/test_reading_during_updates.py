@@ -8,7 +8,7 @@ import pytest
 
 import featshard
 from featshard import FeatshardError
-from featshard.publishing import keeping
+from featshard.publishing import retention
 
 
 def everything(store):
@@ -79,7 +79,7 @@ def test_old_and_new_readers_get_a_whole_store_at_each_step(small, monkeypatch, 
     edit(small)
     if not has_links:
         monkeypatch.setattr(os, "link", refuse_links)
-    monkeypatch.setattr(keeping, "remove", lambda paths: None)  # what follows publishing is tested below
+    monkeypatch.setattr(retention, "remove", lambda paths: None)  # what follows publishing is tested below
     with monkeypatch.context() as patches:
         for name in ("rename", "replace", "link", "unlink", "rmdir"):
             patches.setattr(os, name, watched(getattr(os, name)))

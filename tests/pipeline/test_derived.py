@@ -13,8 +13,8 @@ from featshard import FeatshardError, audio
 from featshard.cache.timing import Laps, Stopwatch
 from featshard.inspection.report import write_report
 from featshard.inspection.verify import verify
+from featshard.planning.record import Machine
 from featshard.runs import direct
-from featshard.runs.schedule import Machine
 
 CLASSES = """
 import numpy as np
@@ -88,7 +88,7 @@ def forbid_decoding(monkeypatch):
 def test_a_chain_is_made_in_one_pass(project, threads):
     project.config["features"] = {"six": times("two", 3), "two": times("base")} | project.config["features"]
     project.config["features"]["five"] = times("base", 5)
-    assert len(project.orders()[1].sources["train"].all_jobs()) == 2
+    assert len(project.jobs()) == 2
     direct.build(project.settings(), threads)
     assert len(computed(project)) == 6
     for item in project.open():
@@ -120,7 +120,7 @@ def test_an_input_that_is_not_stored_leaves_no_file_and_gives_the_same_values(pr
     stored = project.build()
     project.config["output"] = "lean"
     project.config["features"]["base"]["store"] = False
-    assert "(new: 0-1), computing base on the way" in project.forecast()
+    assert "(shards #0-1: new), computing base on the way" in project.forecast()
     lean = project.build()
     assert lean.features == ("two",) and not list(project.folder.glob("lean/**/base"))
     for item in lean:
@@ -178,7 +178,7 @@ def test_a_model_on_a_gpu_waits_for_its_input_from_a_cpu_job(project):
         "heavy": times("base") | {"extractor": "mine:OnGpu"},
         "light": times("heavy"),
     }
-    jobs = project.orders(Machine(cluster=True, cores=99))[1].sources["train"].jobs
+    jobs = project.record(Machine(cluster=True, cores=99)).jobs
     assert [job.rule for job in jobs["base"].values()] == ["extract", "extract"]
     job = jobs["heavy"]["000001"]
     assert (job.rule, job.features, job.needs.jobs) == (

@@ -16,7 +16,7 @@ from helpers import RATE, assert_tidy, contents, flip_bit, speech
 import featshard
 from featshard import FeatshardError
 from featshard.inspection.verify import verify
-from featshard.publishing import keeping
+from featshard.publishing import retention
 from featshard.runs import direct
 from featshard.runs.prune import prune
 
@@ -37,7 +37,7 @@ def public(project):
 
 
 def kept(project):
-    return keeping.kept_files(project.folder / "results")
+    return retention.kept_files(project.folder / "results")
 
 
 def as_folder(project, path="audio"):

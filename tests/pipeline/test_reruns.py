@@ -78,7 +78,7 @@ def test_a_new_feature_and_a_new_source_run_alone_as_the_dry_run_says(done):
     assert contents(done.folder / "results") == before
     result = done.run()
     assert result.jobs == planned.jobs
-    assert result.jobs == {"manifest": 2, "extract": 3, "repack": 1, "validate": 2, "index": 2, "all": 1}
+    assert result.jobs == {"store": 2, "extract": 3, "repack": 1, "validate": 2, "index": 2, "all": 1}
     assert result.written == {f"train/fbank/{n}" for n in range(3)} | {
         "dev/sound/0",
         "dev/words/0",
@@ -186,7 +186,7 @@ def test_files_stay_few_however_often_it_runs(project):
     for _ in range(4):
         project.run("--forceall")
     assert_tidy(project)
-    assert len(project.files()) == 12 + 4 + 2 + 3
+    assert len(project.files()) == 12 + 5 + 2 + 3
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -228,7 +228,7 @@ def shards_by_id(project):
 
 def test_the_plan_warns_before_shards_leave(done):
     done.config["sources"]["train"] = {"path": "train.jsonl", "limit": 4}
-    assert "no longer has 6 of its items, and with them 2 shards (1-2)" in done.forecast()
+    assert "no longer has 6 of its items, and with them 2 shards (#1-2)" in done.forecast()
     done.build()
     assert set(done.tars()) == {"sound/0", "words/0"}
 

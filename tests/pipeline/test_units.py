@@ -16,8 +16,9 @@ from featshard.format import centroids
 from featshard.format.manifest import open_manifest
 from featshard.inspection.verify import verify
 from featshard.kmeans import fit
-from featshard.runs import direct, prune, schedule
-from featshard.runs.schedule import Machine
+from featshard.planning import schedule
+from featshard.planning.record import Machine
+from featshard.runs import direct, prune
 
 STATES = """
 import pathlib
@@ -65,7 +66,12 @@ def assert_labelled(store, states=None):
 
 
 def fits(project, machine=CLUSTER):
-    return {name: job.rule for name, job in project.orders(machine)[1].fits.items()}
+    return {
+        name: job.rule
+        for name, job in (
+            fit for rounds in project.planned(machine).plans.values() for fit in rounds[0].fits.items()
+        )
+    }
 
 
 def with_dev(project):
@@ -116,8 +122,8 @@ def test_a_models_layers_give_the_same_units_from_tars_and_in_one_pass(project, 
     project.config["features"]["states"] = {"extractor": "ssl", "model": tiny("hubert"), "layers": [1, 2]}
     project.build()
     project.config["features"]["units"] = units
-    orders = project.orders()[1]
-    assert orders.models("train", ["units"], orders.fits["units"].needs) == []
+    record = project.record()
+    assert record.models(["units"], record.fits["units"].needs) == []
     with monkeypatch.context() as patch:
         patch.setattr(find("ssl"), "load", lambda *_: pytest.fail("the model was loaded"))
         stored = project.build()
@@ -151,14 +157,14 @@ def test_without_stored_states_only_the_sample_is_computed_first(project):
 
 def test_the_sample_has_each_item_once_in_an_order_that_ignores_shards(project, monkeypatch):
     project.config["features"] = {"states": feature(project, "states")}
-    orders = []
+    record = []
     for size, held in [(4, 50_000), (3, 4)]:
         project.config["shard_size"] = size
         monkeypatch.setattr(fit, "_HELD_ITEMS", held)
         manifest = open_manifest(project.build().path)
-        orders.append([item.id for _, item in fit.sampled(manifest, 0)])
+        record.append([item.id for _, item in fit.sampled(manifest, 0)])
         assert all(item in manifest.items(shard) for shard, item in fit.sampled(manifest, 0))
-    assert orders[0] == orders[1] != sorted(orders[0]) == [f"u{number}" for number in range(10)]
+    assert record[0] == record[1] != sorted(record[0]) == [f"u{number}" for number in range(10)]
 
 
 @pytest.mark.parametrize("store", [True, False])
@@ -269,7 +275,7 @@ def test_a_part_of_the_run_gets_the_fit_that_it_needs(project):
     np.testing.assert_array_equal(project.build().centroids("units"), featshard.open(dev).centroids("units"))
 
     feature(project, "units")["fit"] = {"source": "dev"}
-    assert project.orders()[1].fits["units"].source == "dev"
+    assert project.record().fit_sources["units"] == "dev"
 
 
 def test_other_corpora_give_other_recipes(project):
@@ -303,7 +309,7 @@ def test_centroids_from_a_file(project):
     rows = np.random.default_rng(0).normal(-2, 2, (300, 8))
     np.save(file := project.folder / "rows.npy", rows)
     project.config["features"]["units"] = {"extractor": "kmeans", "from": "states", "centroids": "rows.npy"}
-    assert fits(project) == {} and len(project.orders()[1].sources["train"].all_jobs()) == 3
+    assert fits(project) == {} and len(project.jobs()) == 3
     store = project.build()
     file.unlink()
     np.testing.assert_array_equal(store.centroids("units"), rows.astype(np.float32))
@@ -382,15 +388,15 @@ def test_a_fault_is_named(project, units, message, monkeypatch):
 def test_the_fit_takes_a_gpu_where_there_is_one(project, monkeypatch):
     assert fits(project) == {"units": "fit"}
     feature(project, "states")["on_gpu"] = True
-    orders = project.orders(CLUSTER)[1]
-    assert (orders.fits["units"].rule, len(orders.fits["units"].needs.jobs)) == ("fit_gpu", 3)
-    labelling = orders.sources["train"].jobs["units"]["000002"]
+    record = project.record(CLUSTER)
+    assert (record.fits["units"].rule, len(record.fits["units"].needs.jobs)) == ("fit_gpu", 3)
+    labelling = record.jobs["units"]["000002"]
     assert (labelling.rule, labelling.needs.jobs) == ("extract", (("states", "000002"),))
 
     feature(project, "states")["store"] = False
-    orders = project.orders(CLUSTER)[1]
-    assert [job.rule for _, _, job in orders.sources["train"].all_jobs()] == ["extract_gpu"] * 3
-    assert orders.on_gpu == ["states", "units"]
+    record = project.record(CLUSTER)
+    assert [job.rule for _, _, job in record.all_jobs()] == ["extract_gpu"] * 3
+    assert record.on_gpu == ["states", "units"]
 
     feature(project, "states")["on_gpu"] = False
     monkeypatch.setattr(schedule, "local_gpus", lambda: ["0"])

@@ -9,7 +9,7 @@ import pytest
 from helpers import contents, flip_bit
 
 from featshard import FeatshardError
-from featshard.extraction import work
+from featshard.extraction import steps as work
 from featshard.format.tar import Tar
 from featshard.inspection.verify import verify
 

@@ -72,8 +72,10 @@ def test_without_any_locks_a_run_warns_and_its_jobs_still_share_the_gpus(
     lock.release(tmp_path)
     assert "cannot be locked (Function not implemented)" in capsys.readouterr().err
 
-    code = "import fcntl, pathlib, featshard.runs.gpus as gpus; del fcntl.flock, fcntl.lockf\n"
-    code += "print(gpus.claim(['3', '5'], pathlib.Path.cwd()))"
+    code = "import fcntl, pathlib, featshard.extraction.gpus as gpus; del fcntl.flock, fcntl.lockf\n"
+    code += (
+        "turn = gpus.Turn(['3', '5'], pathlib.Path.cwd()); turn.queue(); turn.admit_next(); print(turn.gpu)"
+    )
     (first, one), (_, other) = holding(code), holding(code)
     first.kill()
     assert (one, other, holding(code)[1]) == ("3", "5", "3")

@@ -8,15 +8,15 @@ from finished import logged
 from helpers import wait_until
 
 from featshard.cache.timing import Timing, summarise
-from featshard.runs import schedule
-from featshard.runs.device_busy import DeviceBusy
-from featshard.runs.schedule import Machine
+from featshard.extraction.device_busy import DeviceBusy
+from featshard.planning import schedule
+from featshard.planning.record import Machine
 
 CLUSTER = Machine(cluster=True, cores=sys.maxsize)
 
 
 def jobs(project, machine):
-    return [job for _, _, job in project.orders(machine)[1].sources["train"].all_jobs()]
+    return project.jobs(machine)
 
 
 @pytest.fixture
@@ -54,10 +54,13 @@ def test_auto_keeps_start_up_under_a_tenth_and_the_plan_advises_it(large):
 
     large.config["shards_per_job"] = "auto"
     large.config["features"]["model"]["device"] = "cpu"
-    plan = large.orders(CLUSTER)[0]
-    scheduler, found = schedule.Scheduler(plan, CLUSTER, (), 0), jobs(large, CLUSTER)
+    life = large.planned(CLUSTER)
+    scheduler, found = (
+        schedule.Scheduler(life.details["train"], life.config, life.planner.history, CLUSTER),
+        jobs(large, CLUSTER),
+    )
     assert sorted(number for job in found for number in job.shards) == list(range(100))
-    shares = [start / (start + work) for start, work in (scheduler.costs(plan.sources[0], j) for j in found)]
+    shares = [start / (start + work) for start, work in (scheduler.costs(j) for j in found)]
     assert 0.05 < max(shares) <= 0.1
     assert "advice" not in large.forecast(CLUSTER)
 

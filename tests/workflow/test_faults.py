@@ -1,6 +1,7 @@
 """Bad audio, kills, full disks and rival runs, through real Snakemake."""
 
 import glob
+import itertools
 import json
 import os
 import random
@@ -205,14 +206,15 @@ def test_runs_killed_at_each_stage_end_in_the_same_bytes(project):
     assert_tidy(project)
 
 
-@given(st.lists(st.floats(0.01, 50), max_size=40), st.floats(1, 100))
-def test_batches_hold_each_item_once_within_the_budget(lengths, budget):
-    made = list(batches(lengths, budget))
+@given(st.lists(st.floats(0.01, 50), max_size=40), st.floats(1, 100), st.booleans())
+def test_batches_hold_each_item_once_within_the_budget(lengths, budget, padded):
+    def cost(places):
+        return len(places) * max(lengths[p] for p in places) if padded else sum(lengths[p] for p in places)
+
+    made = list(batches(lengths, budget, padded))
     assert sorted(place for batch in made for place in batch) == list(range(len(lengths)))
-    assert all(
-        len(batch) == 1 or len(batch) * max(lengths[p] for p in batch) <= budget + 1e-9 for batch in made
-    )
-    assert len(made) <= 1 or len(made[0]) + 1 > budget / max(lengths)
+    assert all(len(batch) == 1 or cost(batch) <= budget + 1e-6 for batch in made)
+    assert all(cost([*batch, following[0]]) > budget for batch, following in itertools.pairwise(made))
 
 
 @pytest.mark.parametrize("hoard", ["numpy.empty(1 << 58)", "torch.empty(1 << 58)", "mmap.mmap(-1, 1 << 60)"])

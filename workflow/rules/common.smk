@@ -1,23 +1,15 @@
 from snakemake.utils import min_version
 
-from featshard.workflow.session import MODEL, NAME, SOURCE, Session
+min_version("9.27")  # first: an older one would fail on the import
 
-min_version("9.27")
+from featshard.workflow.rules import NAME, SOURCE, Rules, needs_example_config
 
-
-# Snakemake merges config files, and a user's config must not inherit the example's.
-if not workflow.overwrite_configfiles and "sources" not in config:
+if needs_example_config(workflow, config):
 
     configfile: "config/config.yaml"
 
 
-session = Session(workflow, config)
-
-
-def job_receipts(wildcards):
-    if session.comparison_receipts(wildcards):
-        checkpoints.compared.get(**wildcards)
-    return session.job_receipts(wildcards)
+ask = Rules(workflow, config, checkpoints)
 
 
 wildcard_constraints:
@@ -25,11 +17,16 @@ wildcard_constraints:
     source=NAME,
     feature=NAME,
     job="[0-9]+c?",
+    round="[0-9]+",
+
+
+onstart:
+    ask.started()
 
 
 onsuccess:
-    session.succeeded()
+    ask.ended()
 
 
 onerror:
-    session.failed()
+    ask.ended()

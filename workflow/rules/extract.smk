@@ -5,14 +5,16 @@
 rule extract:
     """Computes a shard's stale features on CPU. The job is named for the first of them."""
     input:
-        session.job_inputs,
+        ask.job_inputs,
     output:
         f"{SOURCE}/extract/{{feature}}/{{job}}.done",
     log:
         f"{SOURCE}/extract/{{feature}}/{{job}}.log",
-    threads: session.job_threads
+    threads: ask.job_threads
+    resources:
+        **ask.resources("extract"),
     conda:
-        session.job_environment
+        ask.job_environment
     script:
         "../scripts/extract.py"
 
@@ -23,19 +25,42 @@ use rule extract as extract_gpu with:
     log:
         f"{SOURCE}/extract_gpu/{{feature}}/{{job}}.log",
     resources:
-        gpu=1,
+        **ask.resources("extract_gpu"),
 
 
-rule repack:
-    """Rewrites tars whose arrays all exist, in their own tar or another."""
-    input:
-        f"{SOURCE}/manifest.done",
+# Rewrites tars whose arrays all exist, in their own tar or another.
+use rule extract as repack with:
     output:
         f"{SOURCE}/repack/{{feature}}/{{job}}.done",
     log:
         f"{SOURCE}/repack/{{feature}}/{{job}}.log",
-    threads: session.job_threads
-    conda:
-        session.job_environment
-    script:
-        "../scripts/extract.py"
+    resources:
+        **ask.resources("repack"),
+
+
+# Decodes audio that has moved or was touched, and looks for arrays of the same content. It runs no extractor.
+use rule extract as compare with:
+    output:
+        f"{SOURCE}/compare/{{feature}}/{{job}}.done",
+    log:
+        f"{SOURCE}/compare/{{feature}}/{{job}}.log",
+    resources:
+        **ask.resources("compare"),
+
+
+rule compared:
+    """Stands for all jobs that tell whether a source's audio is still the same."""
+    input:
+        ask.comparison_receipts,
+    output:
+        touch(f"{SOURCE}/compared.done"),
+    localrule: True
+
+
+rule extracted:
+    """Stands for all that `only` selects of a source."""
+    input:
+        ask.wanted,
+    output:
+        touch(f"{SOURCE}/extracted.done"),
+    localrule: True

@@ -1,14 +1,16 @@
 rule fit:
     """Learns a `kmeans` feature's centroids from a seeded sample of one source."""
     input:
-        session.fit_inputs,
+        ask.fit_inputs,
     output:
         f"{SOURCE}/fit/{{feature}}.done",
     log:
         f"{SOURCE}/fit/{{feature}}.log",
-    threads: session.fit_threads
+    threads: ask.fit_threads
+    resources:
+        **ask.resources("fit"),
     conda:
-        session.fit_environment
+        ask.fit_environment
     script:
         "../scripts/fit.py"
 
@@ -19,4 +21,4 @@ use rule fit as fit_gpu with:
     log:
         f"{SOURCE}/fit_gpu/{{feature}}.log",
     resources:
-        gpu=1,
+        **ask.resources("fit_gpu"),

@@ -6,17 +6,29 @@ rule index:
         f"{SOURCE}/index.done",
     log:
         f"{SOURCE}/index.log",
-    localrule: True
+    localrule: ask.on_submitting_host
+    resources:
+        **ask.resources("index"),
     conda:
         "../../envs/base.yaml"
     script:
         "../scripts/index.py"
 
 
-rule stores:
-    """For workflows that import this one: its output is new whenever a store has changed."""
+rule store:
+    """`OUTPUT/SOURCE.done`: the target for one store, and an input for other rules. It is new when the store is."""
     input:
-        session.targets,
+        ask.store_inputs,
     output:
-        touch(session.marker),
+        touch(ask.done),
+        touch(ask.done_receipt),
+    localrule: True
+
+
+rule stores:
+    """The same for all stores together."""
+    input:
+        ask.targets,
+    output:
+        touch(ask.marker),
     localrule: True

@@ -1,13 +1,14 @@
 rule validate:
-    """Checks that all tars of a source are current, reread and in step. One job, and not in the queue."""
+    """Checks that all tars of a source are current, reread and in step."""
     input:
-        f"{SOURCE}/manifest.done",
-        job_receipts,
+        ask.validation_inputs,
     output:
         f"{SOURCE}/validate.json",
     log:
         f"{SOURCE}/validate.log",
-    localrule: True
+    localrule: ask.on_submitting_host
+    resources:
+        **ask.resources("validate"),
     conda:
         "../../envs/base.yaml"
     script:

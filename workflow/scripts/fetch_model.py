@@ -1,4 +1,3 @@
 from featshard.workflow import steps
 
-job = snakemake.wildcards
-steps.fetch_model(job.run, job.feature, receipt=snakemake.output[0], log_file=snakemake.log[0])
+steps.fetch_model(snakemake)

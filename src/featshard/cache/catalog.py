@@ -13,20 +13,24 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from featshard.cache.contents import contents_of
+from featshard.cache import upgrade
 from featshard.errors import ShardError
 from featshard.format import staging
 from featshard.format.tar import Tar
 
 
-class Donor(msgspec.Struct, array_like=True, frozen=True):
+class CachedTar(msgspec.Struct, array_like=True, frozen=True):
     """A tar whose arrays may be taken."""
 
     path: str
     recipe: str
     identity: str
     root: str  # under which its entries' stamps were taken
-    contents: int  # how many of its arrays can be found by content
+    items: int
+
+    @classmethod
+    def of(cls, tar: Tar, root: str) -> "CachedTar":
+        return cls(str(tar.path), tar.summary.digests.recipe, tar.summary.identity, root, tar.summary.items)
 
     def open(self, output: Path) -> Tar | None:
         """Find it even if another job of this run has published or replaced it meanwhile."""
@@ -44,21 +48,21 @@ class Donor(msgspec.Struct, array_like=True, frozen=True):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class TarFolder:
     """A folder of tars with one recipe."""
 
-    folder: Path
+    path: Path
     recipe: str
     store: Path | None  # None for replaced tars
     items_per_tar: int
     item_bytes: float
 
     def tars(self) -> list[Path]:
-        paths = [path for path in self.folder.glob("*.tar") if not path.with_suffix(".damaged").exists()]
+        paths = [path for path in self.path.glob("*.tar") if not path.with_suffix(".damaged").exists()]
         return sorted(paths) if self.store else sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
 
 
-def shelves_of(output: Path) -> list[Shelf]:
+def tar_folders(output: Path) -> list[TarFolder]:
     """Return every folder of tars in an output, those with the newest arrays first."""
     homes = sorted(output.glob("[!.]*/[!.]*/"))
     folders: list[tuple[Path, Path | None]] = [
@@ -66,13 +70,13 @@ def shelves_of(output: Path) -> list[Shelf]:
         *((home, home.parent) for home in homes),
         *((folder, None) for folder in staging.kept_folder(output).glob("*/")),
     ]
-    shelves = []
+    found = []
     for folder, store in folders:
         with suppress(PermissionError):  # the output may hold other things
             if summary := staging.first_summary(folder):
                 items, item_bytes = summary.items + summary.skipped, summary.size / max(1, summary.items)
-                shelves.append(Shelf(folder, summary.digests.recipe, store, items, item_bytes))
-    return shelves
+                found.append(TarFolder(folder, summary.digests.recipe, store, items, item_bytes))
+    return found
 
 
 def place_hash(key: int, stamp: int, root: str) -> int:
@@ -80,38 +84,38 @@ def place_hash(key: int, stamp: int, root: str) -> int:
     return key ^ stamp ^ int(root or "0", 16)
 
 
-def hashes_of(donor: Donor, output: Path, *, reads_audio: bool, with_stamps: bool) -> Iterator[int]:
-    table = (tar := Tar(Path(donor.path))).table()
+def hashes_of(cached: CachedTar, output: Path, *, reads_audio: bool, with_stamps: bool) -> Iterator[int]:
+    table = (tar := Tar(Path(cached.path))).table()
     if not reads_audio:
         yield from (entry.key for entry in table.entries)
         return
-    mask, base = -1 if with_stamps else 0, place_hash(0, 0, donor.root)
+    mask, base = -1 if with_stamps else 0, place_hash(0, 0, cached.root)
     yield from [entry.key ^ (entry.stamp & mask) ^ base for entry in table.entries]
-    yield from filter(None, contents_of(tar, table, output) if donor.contents else ())
+    yield from filter(None, upgrade.contents_of(tar, table, output))
 
 
 class Catalog:
-    def __init__(self, donors: Sequence[Donor], values: np.ndarray) -> None:
-        self.donors, self._values = donors, values
-        self._bits = len(donors).bit_length()
+    def __init__(self, tars: Sequence[CachedTar], values: np.ndarray) -> None:
+        self.tars, self._values = tars, values
+        self._bits = len(tars).bit_length()
 
     @classmethod
     def build(
-        cls, donors: Sequence[Donor], output: Path, *, reads_audio: bool, with_stamps: bool
+        cls, tars: Sequence[CachedTar], output: Path, *, reads_audio: bool, with_stamps: bool
     ) -> "Catalog":
         """Read the tars' records, in 16 bytes for each array."""
-        bits, values = np.uint64(len(donors).bit_length()), array("Q")
-        for number, donor in enumerate(donors):
+        bits, values = np.uint64(len(tars).bit_length()), array("Q")
+        for number, cached in enumerate(tars):
             with suppress(ShardError):
-                found = hashes_of(donor, output, reads_audio=reads_audio, with_stamps=with_stamps)
+                found = hashes_of(cached, output, reads_audio=reads_audio, with_stamps=with_stamps)
                 hashes = np.fromiter(found, np.uint64)
                 values.frombytes((hashes >> bits << bits | np.uint64(number)).tobytes())
         ordered = np.frombuffer(values, np.uint64)
         ordered.sort()
-        return cls(donors, ordered)
+        return cls(tars, ordered)
 
     def save(self, path: Path) -> None:
-        path.with_name(f"{path.name}.json").write_bytes(msgspec.json.encode(self.donors))
+        path.with_name(f"{path.name}.json").write_bytes(msgspec.json.encode(self.tars))
         with path.open("wb") as file:
             file.write(self._values.data)
 
@@ -119,14 +123,14 @@ class Catalog:
     def load(cls, path: Path) -> "Catalog | None":
         if not path.exists() or not path.stat().st_size:
             return None
-        donors = msgspec.json.decode(path.with_name(f"{path.name}.json").read_bytes(), type=list[Donor])
-        return cls(donors, np.asarray(np.memmap(path, np.uint64, "r")))
+        tars = msgspec.json.decode(path.with_name(f"{path.name}.json").read_bytes(), type=list[CachedTar])
+        return cls(tars, np.asarray(np.memmap(path, np.uint64, "r")))
 
-    def holders(self, value: int) -> Iterator[Donor]:
+    def holders(self, value: int) -> Iterator[CachedTar]:
         top = value >> self._bits
         place = int(self._values.searchsorted(np.uint64(top << self._bits)))
         while place < len(self._values) and (found := int(self._values[place])) >> self._bits == top:
-            yield self.donors[found - (top << self._bits)]
+            yield self.tars[found - (top << self._bits)]
             place += 1
 
     def has(self, hashes: Collection[int]) -> list[bool]:
@@ -138,27 +142,21 @@ class Catalog:
         return list((self._values[places] >> bits == tops).tolist())
 
 
-def catalog_path(spool: Path, feature: str) -> Path:
-    return spool / f"{feature}.catalog"
+def catalog_path(run_folder: Path, source: str, feature: str) -> Path:
+    return run_folder / "sources" / source / f"{feature}.catalog"
 
 
-def donors_in(
-    shelf: Shelf,
+def cached_tars_in(
+    folder: TarFolder,
     root: str,
-    former_roots: Mapping[str, str],
-    confirmed: Collection[str],
+    known_roots: Mapping[str, str],
     but: Collection[Path],
-) -> Iterator[Donor]:
-    """Tars of featshard 0.1 name no root. Theirs is in `former_roots`, or else it is `root`.
-
-    Their contents are known if their identity is in `confirmed`.
-    """
-    for path in shelf.tars():
+    discarded: Collection[str],
+) -> Iterator[CachedTar]:
+    """`root` is that of the manifest beside the folder."""
+    for path in folder.tars():
         if path not in but:
             with suppress(ShardError):
-                summary = Tar(path).summary
-                digests, identity = summary.digests, summary.identity
-                if digests.recipe == shelf.recipe:
-                    made_under = digests.root or former_roots.get(identity, root)
-                    contents = summary.items if digests.root or identity in confirmed else 0
-                    yield Donor(str(path), digests.recipe, identity, made_under, contents)
+                summary = (tar := Tar(path)).summary
+                if summary.digests.recipe == folder.recipe and summary.identity not in discarded:
+                    yield CachedTar.of(tar, upgrade.root_of(tar, known_roots, root))

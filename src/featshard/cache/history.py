@@ -10,11 +10,12 @@ import msgspec
 from featshard.cache.timing import Timing
 from featshard.format.staging import STATE_FOLDER
 from featshard.format.tar import Tar
+from featshard.util.files import write_json
 
 _HISTORY_FILE = "history.json"
 
 
-class Note(msgspec.Struct, omit_defaults=True):
+class TarStatus(msgspec.Struct, omit_defaults=True):
     """What a job says of one tar. Times and host names go here, and never into the tar."""
 
     source: str
@@ -28,10 +29,15 @@ class Note(msgspec.Struct, omit_defaults=True):
     warnings: list[str] = []
     identity: str = ""
     modified: int = 0
+    was_there: bool = False  # the tar was only reread
     confirmed: str = ""  # the stamps of audio that proved to be the same as the tar's
     timing: Timing | None = None
     progress: tuple[int, float] = (0, 0.0)  # items, and seconds of audio
-    times: tuple[float, float] = (0.0, 0.0)  # of the start and of this note
+    times: tuple[float, float] = (0.0, 0.0)  # of the start and of the latest news
+
+    @property
+    def label(self) -> str:
+        return f"{self.source}/{self.feature}/{self.shard:06d}"
 
 
 class History(msgspec.Struct):
@@ -41,19 +47,23 @@ class History(msgspec.Struct):
     logs: list[str] = []  # of whatever drove the last few runs
     confirmed: dict[str, dict[int, tuple[str, str]]] = {}  # a tar's identity, and stamps that it holds for
     killed: set[str] = set()  # tars whose job died without a word
-    # For what featshard 0.1 wrote: each tar's root, by identity, and its names for today's recipes.
-    roots: dict[str, str] = {}
-    aliases: dict[str, str] = {}
+    to_redo: dict[str, set[int]] = {}  # the shards that a redo has not yet made again
+    discarded: set[str] = set()  # identities of the tars, and ids of the centroids, that a redo has ruled out
+    roots: dict[str, str] = {}  # see `upgrade.root_of`
+    aliases: dict[str, str] = {}  # for a recipe, the name that an earlier release gave to the same arrays
 
-    def learn(self, note: Note) -> None:
-        key = f"{note.source}/{note.feature}"
-        (self.killed.add if note.state == "started" else self.killed.discard)(f"{key}/{note.shard}")
-        if note.state == "done" and note.modified:
-            self.reread.setdefault(key, {})[note.shard] = (note.identity, note.modified)
-        if note.confirmed:
-            self.confirmed.setdefault(key, {})[note.shard] = (note.identity, note.confirmed)
-        if note.timing and note.timing.audio:
-            self.timings.setdefault(key, {})[note.shard] = note.timing
+    def learn(self, status: TarStatus) -> None:
+        key, shard = f"{status.source}/{status.feature}", status.shard
+        (self.killed.add if status.state == "started" else self.killed.discard)(f"{key}/{shard}")
+        if status.state == "done" and status.modified:
+            self.reread.setdefault(key, {})[shard] = (status.identity, status.modified)
+            if not status.was_there:  # a redo that gives the same bytes has cleared them
+                self.discarded.discard(status.identity)
+                self.to_redo.get(key, set()).discard(shard)
+        if status.confirmed:
+            self.confirmed.setdefault(key, {})[shard] = (status.identity, status.confirmed)
+        if status.timing and status.timing.audio:
+            self.timings.setdefault(key, {})[shard] = status.timing
 
     def was_killed(self, source: str, feature: str, shard: int) -> bool:
         return f"{source}/{feature}/{shard}" in self.killed
@@ -85,30 +95,43 @@ def run_folders(output: Path) -> list[Path]:
     return sorted((output / STATE_FOLDER).glob("run-*/"), key=os.path.getmtime)
 
 
-def note_path(run_folder: Path, source: str, feature: str, shard: int) -> Path:
-    return run_folder / "notes" / f"{source}+{feature}+{shard:06d}.json"
+def status_folder(run_folder: Path) -> Path:
+    return run_folder / "notes"
 
 
-def fit_note_path(run_folder: Path, feature: str) -> Path:
-    return run_folder / "notes" / f"{feature}.fit"
+def fit_status_path(run_folder: Path, feature: str) -> Path:
+    return status_folder(run_folder) / f"{feature}.fit"
 
 
-def read_note(path: Path) -> Note | None:
+def status_path(run_folder: Path, source: str, feature: str, shard: int) -> Path:
+    return status_folder(run_folder) / f"{source}+{feature}+{shard:06d}.json"
+
+
+def write_status(run_folder: Path, status: TarStatus) -> None:
+    # Not synced: a lost one costs a reread.
+    write_json(status_path(run_folder, status.source, status.feature, status.shard), status, sync=False)
+
+
+def read_status(run_folder: Path, source: str, feature: str, shard: int) -> TarStatus | None:
+    return status_in(status_path(run_folder, source, feature, shard))
+
+
+def status_in(path: Path) -> TarStatus | None:
     with suppress(FileNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(path.read_bytes(), type=Note)
+        return msgspec.json.decode(path.read_bytes(), type=TarStatus)
     return None
 
 
-def read_notes(run_folder: Path) -> list[Note]:
-    return [note for path in sorted(run_folder.glob("notes/*.json")) if (note := read_note(path))]
+def read_statuses(run_folder: Path) -> list[TarStatus]:
+    return [found for path in sorted(status_folder(run_folder).glob("*.json")) if (found := status_in(path))]
 
 
 def load_history(output: Path) -> History:
-    """Return the history, with what the jobs of an unfinished run have noted since."""
+    """Return the history, with what the jobs of an unfinished run have reported since."""
     history = History()
     with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         history = msgspec.json.decode(history_path(output).read_bytes(), type=History)
     for folder in run_folders(output):
-        for note in read_notes(folder):
-            history.learn(note)
+        for status in read_statuses(folder):
+            history.learn(status)
     return history

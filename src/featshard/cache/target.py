@@ -1,34 +1,43 @@
-"""Where a source's tars lie and go in one run."""
+"""One source in one run, as its jobs see it: its items, its features, and where its tars lie and go."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from featshard.cache.reuse import Policy
+from featshard.cache.catalog import Catalog, catalog_path
+from featshard.cache.reuse import ArrayFinder, ReusePolicy
 from featshard.features.feature import Feature
 from featshard.format.manifest import Manifest
-from featshard.format.tar import Tar, locate, open_sound
+from featshard.format.tar import Tar, locate, open_intact_tar
 
 
 @dataclass(frozen=True)
 class Target:
     store: Path
+    run_folder: Path
     manifest: Manifest
-    policy: Policy
+    policy: ReusePolicy
+    features: Mapping[str, Feature]
     folders: Mapping[str, Path]  # where each stored feature's new tars go
-    scratch_name: (
-        str  # of a folder beside them. A later run removes it, which stops this one from publishing.
-    )
+    on_gpu: Collection[str] = ()  # the features that a GPU job computes on its device
+    _catalogs: dict[str, Catalog | None] = field(default_factory=dict)
+
+    @property
+    def source(self) -> str:
+        return self.store.name
 
     @property
     def output(self) -> Path:
         return self.store.parent
 
-    def scratch(self, feature: str) -> Path:
-        return self.store / feature / self.scratch_name
+    def scratch(self, feature: str = "") -> Path:
+        return scratch_folder(self.store / feature, self.run_folder)
 
-    def own_tars(self, feature: Feature, shard: int) -> list[Tar]:
-        return own_tars(self.store / feature.name, self.folders.get(feature.name), shard)
+    def finder(self, feature: Feature, shards: Sequence[int]) -> ArrayFinder:
+        if (name := feature.name) not in self._catalogs:
+            self._catalogs[name] = Catalog.load(catalog_path(self.run_folder, self.source, name))
+        own = [tar for shard in shards for tar in own_tars(self.store / name, self.folders.get(name), shard)]
+        return ArrayFinder(feature, self.policy, own, self._catalogs[name])
 
     def newest(self, feature: str, shard: int) -> Path:
         """Return the path of the tar that the new store would have."""
@@ -36,6 +45,11 @@ class Target:
         return staged if staged.exists() else locate(self.store / feature, shard)
 
 
+def scratch_folder(parent: Path, run_folder: Path) -> Path:
+    """Return where a run writes unfinished files. The next run removes it, and so shuts this one out."""
+    return parent / f".partial-{run_folder.name.removeprefix('run-')}"
+
+
 def own_tars(home: Path, folder: Path | None, shard: int) -> list[Tar]:
-    """Return a shard's sound tars: the staged one, and then the public one."""
-    return [tar for place in dict.fromkeys([folder or home, home]) if (tar := open_sound(place, shard))]
+    """Return a shard's intact tars: the staged one, and then the public one."""
+    return [tar for place in dict.fromkeys([folder or home, home]) if (tar := open_intact_tar(place, shard))]

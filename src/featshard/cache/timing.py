@@ -16,6 +16,7 @@ _ADVICE = {
     "model": "run more jobs at once; for a model, use a GPU, `precision: float16` or earlier `layers`",
     "launching": "the GPU waits for the thread that feeds it; raise `batch_seconds`",
 }
+_ONE_SHARD = "nothing to change, as one shard needs one start"
 
 
 class Timing(msgspec.Struct, array_like=True):
@@ -38,11 +39,17 @@ class Timing(msgspec.Struct, array_like=True):
 class Stopwatch:
     """Gathers the seconds of all threads of a job."""
 
-    def __init__(self, age: float = 0.0, device_seconds: Callable[[], float | None] = lambda: None) -> None:
-        """The `age` of the process counts as start-up. `device_seconds` is a GPU's busy time so far."""
-        self._lock, self._device_seconds = threading.Lock(), device_seconds
-        self._seconds: Counter[str] = Counter({"startup": age})
-        self._lap_start, self._device_before = time.perf_counter() - age, 0.0
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seconds: Counter[str] = Counter()
+        self._lap_start, self._device_before = time.perf_counter(), 0.0
+        self.device_seconds: Callable[[], float | None] = lambda: None  # a GPU's busy time so far
+        self.processes = 1  # of the job. Each counts its share, so that all add up to the job's own time.
+
+    def start(self, start_up: float = 0.0) -> None:
+        """Begin the first lap. All that came before counts as `start_up` seconds."""
+        self._seconds, self._lap_start = Counter({"startup": start_up}), time.perf_counter() - start_up
+        self._device_before = self.device_seconds() or 0.0
 
     def add(self, laps: "Laps", threads: int = 1) -> None:
         """Take over the times of one of `threads` threads that work side by side."""
@@ -53,10 +60,11 @@ class Stopwatch:
         """Return each feature's share of the time since the last call."""
         with self._lock:
             seconds, self._seconds, now = self._seconds, Counter(), time.perf_counter()
-            wall, self._lap_start = now - self._lap_start, now
-            busy = self._device_seconds()
-            device = None if busy is None else (busy - self._device_before) / len(names)
+            wall, self._lap_start = (now - self._lap_start) / self.processes, now
+            busy = self.device_seconds()
+            device = None if busy is None else (busy - self._device_before) / len(names) / self.processes
             self._device_before = busy or 0.0
+        seconds = Counter({stage: spent / self.processes for stage, spent in seconds.items()})
         models = sum(seconds[f"model {name}"] for name in names)
         # An input that gets no tar here counts for those that do.
         seconds["model"] = (
@@ -109,5 +117,5 @@ def summarise(timings: Iterable[Timing]) -> dict[str, Any] | None:
         "speed": sum(timing.audio for timing in computed) / wall,
         "device_busy": None if busy is None else min(1.0, busy / wall),
         "bottleneck": bottleneck,
-        "advice": _ADVICE[bottleneck],
+        "advice": _ADVICE[bottleneck] if bottleneck != "startup" or len(computed) > 1 else _ONE_SHARD,
     }

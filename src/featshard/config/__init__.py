@@ -1,7 +1,8 @@
 """The user's config, checked and frozen. See docs/config.md."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ from featshard.config.features import (
     FeatureConfig,
     FeatureSettings,
     ShardsPerJob,
+    lineage,
     parse_feature,
     parse_features,
 )
@@ -38,6 +40,7 @@ class RunSettings(Settings, frozen=True, kw_only=True):
     max_skipped: Annotated[float, Meta(ge=0, le=1)] = 0.1
     check_audio: bool = True
     keep_days: Annotated[float, Meta(ge=0, le=36_500)] = 14.0
+    submit_all: bool = False
     only: str | list[str] = []  # noqa: RUF012 - msgspec copies empty defaults
     redo: str | list[str] = []  # noqa: RUF012
 
@@ -56,6 +59,7 @@ class Config:
     run: RunSettings
     sources: dict[str, SourceSettings]
     features: dict[str, FeatureConfig]
+    given: tuple[Any, Path | None]  # what `parse` made it from
 
     @property
     def output(self) -> Path:
@@ -71,9 +75,24 @@ class Config:
         ]
 
     def lineage(self, name: str) -> list[str]:
-        """Return a feature's name, that of the one which it is computed from, and so on."""
-        upstream = self.features[name].common.upstream
-        return [name, *(self.lineage(upstream) if upstream else ())]
+        return lineage(self.features, name)
+
+    def with_needed(self, names: Iterable[str]) -> dict[str, FeatureConfig]:
+        """Return these features and all that they name, in the config's order."""
+        needed, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in needed:
+                needed.add(name)
+                waiting += [other for _, other in self.features[name].named]
+        return {name: feature for name, feature in self.features.items() if name in needed}
+
+    def parents(self, source: str) -> tuple[str, ...]:
+        """Return the sources whose stores this one is made from."""
+        return ()
+
+    def layout(self, source: str) -> tuple[int, float | None, int | None]:
+        """See `manifest.Source.layout`."""
+        return self.run.shard_size, self.run.shard_hours, self.sources[source].seed
 
 
 def parse(values: object, path: Path | None = None) -> Config:
@@ -88,12 +107,22 @@ def parse(values: object, path: Path | None = None) -> Config:
                 name: _source(name, entry, folder) for name, entry in _named(sources, "sources").items()
             },
             features=parse_features(_named(features, "features"), folder),
+            given=(_plain(values), path and path.absolute()),
         )
         _named(config.features, "features")  # also those that an entry with several arrays gives
         _check_choices(config)
         return config
     except FeatshardError as error:
         raise FeatshardError(f"{path or 'config'}: {error}") from None
+
+
+def _plain(value: object) -> Any:
+    """Return a copy that YAML can hold. Snakemake has its own dicts, and a caller's may have paths."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check_choices(config: Config) -> None:

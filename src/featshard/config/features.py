@@ -39,8 +39,12 @@ class FeatureSettings(Settings, frozen=True, kw_only=True):
     batch_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     shards_per_job: ShardsPerJob | None = None
     source_feats: bool = False
-    upstream: str | None = msgspec.field(default=None, name="from")
+    made_from: str | tuple[str, ...] | None = msgspec.field(default=None, name="from")
     store: bool = True
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.made_from,) if isinstance(self.made_from, str) else self.made_from or ()
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,18 @@ class FeatureConfig:
         return values | dict(options)
 
     @property
-    def named(self) -> dict[str, str]:
-        """The other features that this one needs, by the key that names them."""
-        found = {"from": self.common.upstream, "like": getattr(self.own, "like", None)}
-        return {key: name for key, name in found.items() if name}
+    def named(self) -> list[tuple[str, str]]:
+        """The other features that this one needs, each with the key that names it."""
+        like = getattr(self.own, "like", None)
+        return [("from", name) for name in self.common.inputs] + ([("like", like)] if like else [])
+
+
+def lineage(features: Mapping[str, FeatureConfig], name: str) -> list[str]:
+    """Return a feature's name, and then those of all that it is computed from."""
+    names = [name]
+    for made in names:
+        names += [other for other in features[made].common.inputs if other not in names]
+    return names
 
 
 def parse_features(entries: Mapping[str, object], folder: Path) -> dict[str, FeatureConfig]:
@@ -117,14 +129,14 @@ def _with_sources(name: str, feature: FeatureConfig) -> dict[str, FeatureConfig]
 
 def _check_references(features: Mapping[str, FeatureConfig]) -> None:
     for name, feature in features.items():
-        for key, other in feature.named.items():
+        for key, other in feature.named:
             if other not in features:
                 choices = [known for known in features if known != name]
                 way_out = suggest(other, choices) if choices else "Add it under `features`."
                 if parts := [known for known in choices if features[known].part_of == other]:
                     way_out = f"Choose one of its arrays: {', '.join(parts)}."
                 raise FeatshardError(f"`features.{name}.{key}` is {other!r}, which is no feature. {way_out}")
-    graph = {name: list(feature.named.values()) for name, feature in features.items()}
+    graph = {name: [other for _, other in feature.named] for name, feature in features.items()}
     depths: dict[str, int] = {}
     try:
         for name in graphlib.TopologicalSorter(graph).static_order():

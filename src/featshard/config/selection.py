@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from featshard.config import Config
 from featshard.errors import FeatshardError, suggest
 
 
@@ -24,23 +25,26 @@ class Selection:
         self._features = list({name: None for own in names.values() for name in own})
         parts = (texts if isinstance(texts, str) else ",".join(texts)).split(",")
         self._patterns = [self._parse(part.strip()) for part in parts if part.strip()]
-        self._unused = set(self._patterns)
+        self.matched: set[str] = set()  # the patterns that `has` has found a shard for
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
 
     def has_source(self, source: str) -> bool:
-        return any(pattern.source in ("*", source) for pattern in self._patterns)
+        return not self._patterns or any(pattern.source in ("*", source) for pattern in self._patterns)
 
     def has(self, source: str, feature: str, shard: int) -> bool:
         if not self._patterns:
             return False
         matches = [p for p in self._matching(source, feature) if p.shards is None or shard in p.shards]
-        self._unused.difference_update(matches)
+        self.matched.update(f"{self._key}={pattern.text}" for pattern in matches)
         return bool(matches)
 
     def has_some(self, source: str, feature: str) -> bool:
         return bool(self._matching(source, feature))
+
+    def has_all_shards(self, source: str, feature: str) -> bool:
+        return any(pattern.shards is None for pattern in self._matching(source, feature))
 
     def has_whole(self, name: str, sources: Collection[str]) -> bool:
         """Say whether that very feature is named, with all its shards in each of these sources."""
@@ -48,14 +52,13 @@ class Selection:
         return "*" in whole or (bool(sources) and whole >= set(sources))
 
     def _matching(self, source: str, feature: str) -> list[_Pattern]:
-        names = ("*", *self._names[feature])
+        names = ("*", *self._names.get(feature, [feature]))
         return [p for p in self._patterns if p.source in ("*", source) and p.feature in names]
 
-    def require_all_used(self) -> None:
-        for pattern in self._unused:
-            raise FeatshardError(
-                f"`{self._key}={pattern.text}` matches no shard. `featshard status` lists them."
-            )
+    def require_all_in(self, matched: Collection[str]) -> None:
+        for text in (f"{self._key}={pattern.text}" for pattern in self._patterns):
+            if text not in matched:
+                raise FeatshardError(f"`{text}` matches no shard. `featshard status` lists them.")
 
     def _parse(self, text: str) -> _Pattern:
         parts = text.split("/")
@@ -75,3 +78,20 @@ class Selection:
             span = range(int(numbers[1]), int(numbers[2] or numbers[1]) + 1) if numbers else None
             return _Pattern(text, source, feature, span)
         raise FeatshardError(f"`{self._key}={text}`: {problem}")
+
+
+def selections(config: Config) -> tuple[Selection, Selection]:
+    """Return `only` and `redo`. A name selects all its arrays, and a redo what is made from them."""
+
+    def names(name: str) -> list[str]:
+        feature = config.features[name]
+        return [name, feature.part_of] if feature.part and feature.part_of else [name]
+
+    stored = [name for name, feature in config.features.items() if feature.common.store]
+    with_inputs = {
+        name: [n for made in config.lineage(name) for n in names(made)] for name in config.features
+    }
+    return (
+        Selection("only", config.run.only, config.sources, {name: names(name) for name in stored}),
+        Selection("redo", config.run.redo, config.sources, with_inputs),
+    )

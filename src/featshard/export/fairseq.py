@@ -15,6 +15,7 @@ from featshard import audio
 from featshard.audio.spans import SourceItems
 from featshard.errors import FeatshardError, ItemError, plural
 from featshard.export.output import shards, staged, token_lines
+from featshard.format.dataset import inputs_in
 from featshard.format.encodings import Wav
 from featshard.format.reader import StoredItem
 from featshard.items import Item, Origin, recordings_of
@@ -100,7 +101,7 @@ def write(store: Store, out: Path, features: Sequence[str], overwrite: bool) -> 
     name, split = _unit_feature(store, features), Path(store.path).resolve().name
     columns = {"km": name} | ({"runs": name + _RUNS} if name + _RUNS in store.features else {})
     entry = store.info["features"][name]
-    rate = entry["sample_rate"] or entry.get("from", {}).get("sample_rate") or _RATE
+    rate = entry["sample_rate"] or next((one["sample_rate"] for one in inputs_in(entry)), None) or _RATE
     clusters = entry.get("clusters", 0)
     with staged(out, rf"{re.escape(split)}\.(tsv|km|runs|audio)", overwrite) as folder, ExitStack() as stack:
         files = _Files(store, rate, folder / f"{split}.audio", out.resolve() / f"{split}.audio")

@@ -35,12 +35,16 @@ class Context:
     """What a feature's settings name, found."""
 
     model: Path | None = None  # the folder of the model that the settings name
-    upstream: "Extractor | None" = None  # of the feature that `from` names
+    inputs: "tuple[Extractor, ...]" = ()  # of the features that `from` names
     like: "Extractor | None" = None  # of the feature that a setting `like` names
     part: str = ""  # which of an extractor's several arrays this feature is
     centroids: Centroids | None = None
     model_revision: str = field(default="", kw_only=True)
     model_is_local: bool = field(default=False, kw_only=True)
+
+    @property
+    def upstream(self) -> "Extractor | None":
+        return self.inputs[0] if self.inputs else None
 
 
 @dataclass
@@ -51,10 +55,14 @@ class Example:
     sources: Sequence[Audio] = ()  # of a mixture
     text: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    array: np.ndarray | None = None
+    arrays: list[np.ndarray] = field(default_factory=list)  # of the features that `from` names
     warnings: list[str] = field(default_factory=list)  # an extractor may add to them
     resampled: dict[int, np.ndarray] = field(default_factory=dict)
     channels: int | None = None  # of `channel: all`. The engine splits them, so an extractor sees one.
+
+    @property
+    def array(self) -> np.ndarray:
+        return self.arrays[0]
 
     def wave(self, rate: int) -> np.ndarray:
         """Return the samples at `rate`. An item is resampled once for all features."""

@@ -58,7 +58,7 @@ class Custom(Extractor):
                 f"({type(error).__name__}: {error}). Correct the class, or the feature's keys."
             ) from None
         version = str(getattr(user, "version", ""))
-        self._reads = _inputs_of(user, derived=context.upstream is not None)
+        self._reads = _inputs_of(user, len(context.inputs))
         self._part, self._members = context.part, [self]
         self._declared = declared_arrays(kind).get(context.part, Declared())
         self.fingerprint = digest(code.by_syntax, version)
@@ -76,7 +76,7 @@ class Custom(Extractor):
             min_samples=int(getattr(user, "min_samples", 1)),
             text="text" in self._reads,
             columns=tuple(name for name in self._reads if name not in ("audio", "text", _ARRAY)),
-            array=_ARRAY in self._reads,
+            arrays=len(context.inputs),
         )
         self.output = Output(
             frame_shape=None,
@@ -126,9 +126,7 @@ class Custom(Extractor):
         given = {**example.columns, "text": example.text}
         if self.input.sample_rate:
             given["audio"] = super().prepare(example).copy()
-        if self.input.array:
-            given[_ARRAY] = np.array(example.array)
-        return [given[name] for name in self._reads]
+        return [*map(np.array, example.arrays), *(given[name] for name in self._reads[self.input.arrays :])]
 
     def seconds(self, values: list[Any]) -> float:
         for name in ("audio", "text"):
@@ -164,14 +162,14 @@ class Custom(Extractor):
         return _as_array(value[self._part] if self._part else value)
 
 
-def _inputs_of(user: object, derived: bool) -> list[str]:
+def _inputs_of(user: object, derived: int) -> list[str]:
     """Return what `__call__` takes, one list for each."""
     reads = getattr(user, "reads", () if derived else "audio")
     if isinstance(reads, list | tuple) and (reads or derived):
         names = [str(name) for name in reads]
     else:
         names = ["audio", "text"] if reads == "both" else ["text"] if reads == "text" else ["audio"]
-    return [_ARRAY, *names] if derived else names
+    return [_ARRAY] * derived + names
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -50,7 +50,7 @@ def as_frames(array: np.ndarray) -> np.ndarray:
 
 class Kmeans(Extractor):
     Settings = KmeansSettings
-    input = Input(array=True)
+    input = Input(arrays=1)
     resources = ITEMWISE
 
     def __init__(self, settings: KmeansSettings, context: Context) -> None:
@@ -98,7 +98,6 @@ class Kmeans(Extractor):
         return None if self._dedup else self._upstream.num_frames(num_samples)
 
     def prepare(self, example: Example) -> np.ndarray:
-        assert example.array is not None
         if (frames := as_frames(example.array)).shape[1] != self._dim:
             raise ItemError(f"its frames have {frames.shape[1]} values, and the centroids {self._dim}")
         return frames

@@ -19,7 +19,7 @@ class PerSource(Extractor):
 
     def __init__(self, inner: Extractor) -> None:
         rate, reads = inner.input.sample_rate, inner.input
-        if not rate or reads.text or reads.columns or reads.array or inner.output.encoding:
+        if not rate or reads.text or reads.columns or reads.arrays or inner.output.encoding:
             rate = None
         if rate is None or inner.num_frames(rate) is None:
             raise FeatshardError("`source_feats` needs a feature with frames that is computed from audio.")

@@ -19,7 +19,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True):
     per_source: bool = False  # the sources of a mixture, in place of the mix
     text: bool = False
     columns: tuple[str, ...] = ()
-    array: bool = False  # of the feature that `from` names
+    arrays: int = 0  # how many features it takes through `from`
 
 
 class Clock(msgspec.Struct, frozen=True):

@@ -107,7 +107,7 @@ class Transform(Extractor):
         shape = upstream.output.frame_shape if upstream else None
         if not upstream or not upstream.output.framed or (shape is not None and len(shape) != 1):
             raise FeatshardError(f"{self._name} needs `from`, with a feature of shape (frames, dim).")
-        self.input = Input(array=True)
+        self.input = Input(arrays=1)
         shape = shape and self._probe((10, *shape)).shape[1:]
         self.output = structs.replace(upstream.output, frame_shape=shape, dtypes=FLOAT_DTYPES, pad_value=0.0)
 
@@ -130,7 +130,7 @@ class Transform(Extractor):
         self._module, self._device = self._module.to(device), device
 
     def prepare(self, example: Example) -> Any:
-        return example.array if self.input.array else super().prepare(example)
+        return example.array if self.input.arrays else super().prepare(example)
 
     def seconds(self, value: Any) -> float:
         return len(value) / (self.input.sample_rate or _FRAMES_PER_SECOND)

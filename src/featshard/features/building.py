@@ -21,7 +21,7 @@ from featshard.util import settings
 from featshard.util.files import digest
 
 Aliases = Mapping[str, str]  # recipe -> the name under which the output already holds its arrays
-CentroidsOf = Callable[[str, FeatureConfig, Feature | None], Centroids | None]  # the last: its input
+CentroidsOf = Callable[[str, FeatureConfig, Feature], Centroids | None]  # the last: its input
 
 
 def make_feature(
@@ -29,12 +29,12 @@ def make_feature(
     config: FeatureConfig,
     model: Model | None = None,
     *,
-    upstream: Feature | None = None,
+    inputs: tuple[Feature, ...] = (),
     like: Feature | None = None,
     aliases: Aliases | None = None,
     centroids: Centroids | None = None,
 ) -> Feature:
-    common, extractor = config.common, _build(name, config, model, upstream, like, centroids)
+    common, extractor = config.common, _build(name, config, model, inputs, like, centroids)
     output = extractor.output
     storage = Storage(
         common.dtype or output.dtypes[0],
@@ -45,8 +45,8 @@ def make_feature(
         raise FeatshardError(f"feature {name!r}: {problem}")
 
     def recipe_for(stored: Storage, fingerprint: str | None = extractor.fingerprint) -> str:
-        if upstream:
-            fingerprint = digest(fingerprint, upstream.recipe)
+        if inputs:
+            fingerprint = digest(fingerprint, *(other.recipe for other in inputs))
         own = partial(recipe.recipe_of, common.extractor, extractor.version, config.own)
         return own(model.revision if model else None, stored.dtype, stored.entry(), fingerprint)
 
@@ -63,7 +63,7 @@ def make_feature(
         part=config.part,
         model=model,
         centroids=centroids,
-        upstream=upstream,
+        inputs=inputs,
         like=like,
         input=extractor.input,
         output=output,
@@ -94,22 +94,26 @@ def make_features(
         if name in made or name in failed:
             return
         config = configs[name]
-        for other in config.named.values():
+        for _, other in config.named:
             make(other)
             if other in failed:
                 failed[name] = f"it needs {other!r}"
                 return
-        named = {key: made[other] for key, other in config.named.items()}
+        inputs, like = tuple(made[other] for other in config.common.inputs), getattr(config.own, "like", None)
         try:
             model = pin(name, config)
+            centroids = centroids_of(name, config, inputs[0]) if centroids_of and inputs else None
+            made[name] = make_feature(
+                name,
+                config,
+                model,
+                inputs=inputs,
+                like=like and made[like],
+                aliases=aliases,
+                centroids=centroids,
+            )
         except passed_over as error:
             failed[name] = str(error)
-            return
-        upstream, like = named.get("from"), named.get("like")
-        centroids = centroids_of(name, config, upstream) if centroids_of else None
-        made[name] = make_feature(
-            name, config, model, upstream=upstream, like=like, aliases=aliases, centroids=centroids
-        )
 
     for name in configs:
         make(name)
@@ -122,7 +126,7 @@ def extractor_of(feature: Feature) -> Extractor:
     del values["store"]  # it may be a key of a user's class too
     values |= recipe.restored(feature.common.extractor, feature.settings)
     config = replace(parse_feature(feature.name, values, Path.cwd()), role=feature.role, part=feature.part)
-    extractor = _build(feature.name, config, feature.model, feature.upstream, feature.like, feature.centroids)
+    extractor = _build(feature.name, config, feature.model, feature.inputs, feature.like, feature.centroids)
     if extractor.fingerprint != feature.fingerprint:
         raise FeatshardError(
             f"feature {feature.name!r}: its code or files have changed since the plan was made. Run again."
@@ -135,13 +139,13 @@ def _build(
     name: str,
     config: FeatureConfig,
     model: Model | None,
-    upstream: Feature | None,
+    inputs: tuple[Feature, ...],
     like: Feature | None,
     centroids: Centroids | None,
 ) -> Extractor:
     context = Context(
         Path(model.folder) if model else None,
-        extractor_of(upstream) if upstream else None,
+        tuple(map(extractor_of, inputs)),
         extractor_of(like) if like else None,
         config.part,
         centroids,
@@ -169,8 +173,10 @@ def _misfit(config: FeatureConfig, extractor: Extractor, storage: Storage) -> st
         return "`tick_power` needs `encoding: lilcom`."
     if common.device == "cuda" and extractor.resources.gpu == "never":
         return "it runs on CPU alone. Remove `device`."
-    if common.upstream and not extractor.input.array:
+    if common.inputs and not extractor.input.arrays:
         return f"`{common.extractor}` takes no other feature as its input. Remove `from`."
+    if len(common.inputs) > extractor.input.arrays:
+        return f"`{common.extractor}` takes one feature as its input, and `from` names {len(common.inputs)}."
     return None
 
 

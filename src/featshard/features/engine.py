@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from featshard.errors import FeatshardError
-from featshard.extractors.base import Example, Extractor, Wait
+from featshard.extractors.base import DeviceError, Example, Extractor, Wait
 from featshard.features import hub, pieces
 from featshard.features.building import extractor_of
 from featshard.features.feature import Feature
@@ -21,14 +22,19 @@ T = TypeVar("T")
 log = logging.getLogger("featshard")
 
 
-def batches(lengths: Sequence[float], budget: float) -> Iterator[list[int]]:
-    """Yield places in `lengths`, longest first. Padded to its longest, a batch stays within the budget."""
-    order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-    first = 0
-    while first < len(order):
-        count = max(1, int(budget / max(lengths[order[first]], 1e-3)))
-        yield order[first : first + count]
-        first += count
+def batches(lengths: Sequence[float], budget: float, padded: bool = False) -> Iterator[list[int]]:
+    """Yield places in `lengths`, longest first. A batch's sum stays within the budget, with any padding."""
+    batch: list[int] = []
+    total = 0.0
+    for place in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        cost = max(lengths[batch[0] if padded and batch else place], 1e-3)
+        if batch and total + cost > budget * (1 + 1e-9):
+            yield batch
+            batch, total, cost = [], 0.0, max(lengths[place], 1e-3)
+        batch.append(place)
+        total += cost
+    if batch:
+        yield batch
 
 
 class Engine:
@@ -45,21 +51,38 @@ class Engine:
         """With 0 `threads`, the process's own settings are left alone."""
         self.features, self.device, self._threads = [feature], device, threads
         self.extractor, resources = extractor or extractor_of(feature), feature.resources
+        self._extractors = [self.extractor]
         self.batch_seconds = feature.common.batch_seconds or self._default_seconds(feature)
         self.itemwise = device == "cpu" and resources.itemwise
         self._model_thread = InlineExecutor() if self.itemwise or not model_thread else model_thread
         self._loading = threading.Lock()
+        self._attached: list[Feature] = []
         self.loaded = False
+        self.own_threads_seconds = 0.0  # of CPU, that threads of the extractor's own have taken
+
+    @property
+    def outputs(self) -> list[Feature]:
+        """The features in the order of each input's results."""
+        return self.features + self._attached
+
+    def attach(self, member: Feature, reader: Feature) -> bool:
+        """Ask the extractor to compute `reader` on its device, from the values that `member` stores."""
+        own = self._extractors[self.features.index(member)]
+        if member.storage.encoding == "lilcom" or not self.extractor.attach(own, extractor_of(reader)):
+            return False
+        self._attached.append(reader)
+        return True
 
     def can_take(self, feature: Feature, extractor: Extractor) -> bool:
         own = self.extractor
         if own.shares is None or (type(own), own.shares) != (type(extractor), extractor.shares):
             return False
-        return self.features[0].common.upstream == feature.common.upstream
+        return self.features[0].common.inputs == feature.common.inputs
 
     def take(self, feature: Feature, extractor: Extractor) -> None:
         self.extractor.join(extractor)
         self.features.append(feature)
+        self._extractors.append(extractor)
         given = [member.common.batch_seconds for member in self.features if member.common.batch_seconds]
         self.batch_seconds = min(given or map(self._default_seconds, self.features))
 
@@ -90,7 +113,7 @@ class Engine:
         clock, reach = self.extractor.output.clock, self.extractor.reach
         if not self.itemwise or reach is None or clock is None or clock.offset is None:
             return None
-        is_shared = all(feature.output.clock == clock and not feature.upstream for feature in self.features)
+        is_shared = all(feature.output.clock == clock and not feature.inputs for feature in self.features)
         return pieces.Blocks(example, clock, reach) if is_shared else None
 
     def start(self, inputs: Sequence[Any], names: Sequence[str]) -> Callable[[], list[list[Result]]]:
@@ -102,8 +125,8 @@ class Engine:
             return self._start_channels(inputs, names)
         seconds = [self.extractor.seconds(value) for value in inputs]
         started: list[tuple[list[int], Wait]] = []
-        for batch in batches(seconds, self.batch_seconds):
-            started += self._model_thread.submit(self._start, batch, inputs, names).result()
+        for batch in batches(seconds, self.batch_seconds, self.extractor.resources.pads):
+            started += self._model_thread.submit(self._start_timed, batch, inputs, names).result()
 
         def wait() -> list[list[Result]]:
             results: list[list[Result]] = [[] for _ in seconds]
@@ -126,7 +149,7 @@ class Engine:
         def wait() -> list[list[Result]]:
             results = wait_for_all()
             return [
-                pieces.stacked(results[count * place : count * (place + 1)], self.features, name)
+                pieces.stacked(results[count * place : count * (place + 1)], self.outputs, name)
                 for place, name in enumerate(names)
             ]
 
@@ -148,6 +171,14 @@ class Engine:
         ((_, wait),) = self._start([0], [value], [name])
         return [(arrays[0], sums[0] if sums else None) for arrays, sums in wait()]
 
+    def _start_timed(
+        self, batch: list[int], inputs: Sequence[Any], names: Sequence[str]
+    ) -> list[tuple[list[int], Wait]]:
+        before = time.process_time() - time.thread_time()
+        started = self._start(batch, inputs, names)
+        self.own_threads_seconds += time.process_time() - time.thread_time() - before
+        return started
+
     def _start(
         self, batch: list[int], inputs: Sequence[Any], names: Sequence[str]
     ) -> list[tuple[list[int], Wait]]:
@@ -155,9 +186,13 @@ class Engine:
         name = names[batch[0]]
         try:
             return [(batch, self.extractor.start([inputs[place] for place in batch]))]
+        except DeviceError:
+            raise
         except Exception as error:
             torch = sys.modules.get("torch")
             out_of_memory = torch is not None and isinstance(error, torch.OutOfMemoryError)
+            if out_of_memory and len(batch) == 1:
+                raise self._too_large(name, inputs[batch[0]]) from error
             if not out_of_memory and len(batch) == 1:
                 log.debug("the extractor failed", exc_info=True)
                 cause = f"{type(error).__name__}: {error}"
@@ -165,14 +200,17 @@ class Engine:
                     f"item {name!r}: the extractor failed ({cause}); see the log."
                 ) from error
         # Past the `except`, the traceback no longer holds the failed batch's tensors.
-        half, seconds = len(batch) // 2, self.extractor.seconds(inputs[batch[0]])
+        half = len(batch) // 2
         if torch and out_of_memory:
             torch.cuda.empty_cache()
-            if not half:
-                raise FeatshardError(
-                    f"item {name!r} ({seconds:.0f} s) does not fit in the GPU's memory. "
-                    "Set `window_seconds` on the feature, cut the item, or use a larger GPU."
-                )
-            self.batch_seconds = min(self.batch_seconds, half * seconds)
+            lengths = [self.extractor.seconds(inputs[place]) for place in batch[:half]]
+            fitting = half * lengths[0] if self.extractor.resources.pads else sum(lengths)
+            self.batch_seconds = min(self.batch_seconds, fitting)
             log.info("the GPU ran out of memory; batches are now at most %.0f s", self.batch_seconds)
         return self._start(batch[:half], inputs, names) + self._start(batch[half:], inputs, names)
+
+    def _too_large(self, name: str, value: Any) -> FeatshardError:
+        return FeatshardError(
+            f"item {name!r} ({self.extractor.seconds(value):.0f} s) does not fit in the GPU's memory. "
+            "Set `window_seconds` on the feature, cut the item, or use a larger GPU."
+        )

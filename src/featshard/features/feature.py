@@ -1,6 +1,6 @@
 """A feature as data. Validation and the index know no more of it, and never build its extractor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -39,7 +39,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     part: str
     model: Model | None
     centroids: Centroids | None
-    upstream: "Feature | None"  # what `from` names
+    inputs: "tuple[Feature, ...]"  # what `from` names
     like: "Feature | None"
     input: Input
     output: Output
@@ -55,11 +55,11 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     recipe_by_bytes: str | None = None
     also: str | None = None  # what the recipe would be called, had the output not known it by that name
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         return self.storage.dtype
 
-    @property
+    @cached_property
     def has_moments(self) -> bool:
         return self.dtype.startswith("float") and not self.output.encoding
 
@@ -78,23 +78,32 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             return self
         return msgspec.structs.replace(self, output=self.output.with_channels(channels))
 
-    def lineage(self) -> Iterator["Feature"]:
-        """Yield this feature, the one that it is computed from, and so on."""
-        yield self
-        if self.upstream:
-            yield from self.upstream.lineage()
+    @cached_property
+    def recipes(self) -> frozenset[str]:
+        """Those whose arrays this feature can take."""
+        return frozenset([self.recipe, *self.convertible])
+
+    @cached_property
+    def lineage(self) -> "dict[str, Feature]":
+        """This feature and all that it is computed from, each after its inputs."""
+        return with_inputs(self.inputs) | {self.name: self}
 
     @cached_property
     def reads_audio(self) -> bool:
-        return any(feature.input.sample_rate for feature in self.lineage())
+        return any(feature.input.sample_rate for feature in self.lineage.values())
 
     @cached_property
     def reads_text(self) -> bool:
-        return any(feature.input.text for feature in self.lineage())
+        return any(feature.input.text for feature in self.lineage.values())
+
+    @cached_property
+    def reads_sources(self) -> bool:
+        """Whether it reads the sources of a mixture, in place of the mix."""
+        return any(feature.input.per_source for feature in self.lineage.values())
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        return tuple(name for feature in self.lineage() for name in feature.input.columns)
+        return tuple(name for feature in reversed(self.lineage.values()) for name in feature.input.columns)
 
     def key(self, item: Item) -> int:
         """Return a checksum of what this feature reads of an item. Audio counts by its place."""
@@ -118,13 +127,14 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def sums(self, array: np.ndarray) -> moments.Sums:
         output = self.output
-        guessed = bool(output.clock) or array.ndim > 1  # for a user's extractor
-        return moments.sums_of(array, guessed if output.frame_shape is None else output.framed)
+        if output.frame_shape is None:  # a user's extractor
+            return moments.sums_of(array, output.clock is not None or array.ndim > 1)
+        return moments.sums_of(array, output.framed)
 
     def describe(self) -> dict[str, Any]:
         """Return the feature's entry in `dataset.yaml`."""
         clock, shape, units = self.output.clock, self.output.shape, self.centroids
-        named = {"from": self.upstream, "like": self.like}
+        inputs = [{"name": other.name} | other.describe() for other in self.inputs]
         return {
             "dtype": self.dtype,
             "shape": None if shape is None else list(shape),
@@ -142,8 +152,14 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "recipe": self.recipe,
             **({"part": self.part} if self.part else {}),
             **({"centroids": units.file_name, "clusters": units.clusters} if units else {}),
-            **{key: {"name": other.name} | other.describe() for key, other in named.items() if other},
+            **({"from": inputs if len(inputs) > 1 else inputs[0]} if inputs else {}),
+            **({"like": {"name": self.like.name} | self.like.describe()} if self.like else {}),
         }
+
+
+def with_inputs(features: Iterable[Feature]) -> dict[str, Feature]:
+    """Return these features and all that they are computed from, each after its inputs."""
+    return {name: made for feature in features for name, made in feature.lineage.items()}
 
 
 def column(item: Item, name: str) -> Any:

@@ -19,6 +19,7 @@ from featshard.features.building import make_feature
 from featshard.features.engine import Engine
 from featshard.features.feature import Feature
 from featshard.format import centroids, encodings
+from featshard.format.dataset import inputs_in
 
 _PATHS = ("model", "kmeans", "extractor")
 ReadFile = Callable[[str], bytes]  # a file of the store, by its name
@@ -38,20 +39,24 @@ class StoredExtractor:
         self._feature = _restore(name, entry, paths, read)
         self._engines = [
             Engine(feature, "cpu" if feature.resources.gpu == "never" else device)
-            for feature in reversed(list(self._feature.lineage()))
+            for feature in self._feature.lineage.values()
         ]
 
-    def __call__(self, waveform: Any, sample_rate: int | None = None, **columns: Any) -> np.ndarray:
+    def __call__(self, waveform: Any, sample_rate: int | None = None, **columns: Any) -> Any:
         example = self._example(waveform, sample_rate, columns)
+        arrays: dict[str, np.ndarray] = {}
         for engine in self._engines:
             (feature,) = engine.features
+            example.arrays = [arrays[other.name] for other in feature.inputs]
             computed = engine.compute([engine.prepare(example)], ["input"])[0]
             array = encodings.cast(computed, feature.dtype, feature.output.allow_nan)
             # Through the encoding too: a model trained on the store has seen its rounding.
-            example.array = feature.encoding.parse(b"".join(feature.encoding.encode(array)), array.dtype)
+            arrays[feature.name] = feature.encoding.parse(
+                b"".join(feature.encoding.encode(array)), array.dtype
+            )
         for remark in example.warnings:
             warnings.warn(f"{self._feature.name}: {remark}", stacklevel=2)
-        return np.array(example.array)
+        return encodings.unpack(np.array(arrays[feature.name]), feature.encoding.kind)
 
     def _example(self, first: Any, rate: int | None, columns: Mapping[str, Any]) -> Example:
         feature = self._feature
@@ -67,9 +72,8 @@ class StoredExtractor:
 
 def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read: ReadFile) -> Feature:
     """Make a feature from its entry in `dataset.yaml`."""
-    named = {
-        key: _restore(entry[key]["name"], entry[key], paths, read) for key in ("from", "like") if key in entry
-    }
+    inputs = tuple(_restore(other["name"], other, paths, read) for other in inputs_in(entry))
+    like = _restore(entry["like"]["name"], entry["like"], paths, read) if "like" in entry else None
     keys = ("extractor", "dtype", "tick_power", *(["encoding"] if entry["extractor"] != "audio" else []))
     values = {key: entry[key] for key in keys if key in entry}
     values |= recipe.restored(entry["extractor"], entry["settings"])
@@ -87,8 +91,8 @@ def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read
         name,
         config,
         model,
-        upstream=named.get("from"),
-        like=named.get("like"),
+        inputs=inputs,
+        like=like,
         aliases=aliases,
         centroids=stored,
     )

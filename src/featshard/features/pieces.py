@@ -34,15 +34,24 @@ class Blocks(NamedTuple):
 def each_channel(example: Example, feature: Feature) -> list[Example]:
     count = example.channels or 1
     sounds: Sequence[audio.Audio | None] = example.audio.split() if example.audio else [None] * count
-    arrays: Sequence[np.ndarray | None] = [None] * count
-    if example.array is not None and feature.upstream and feature.upstream.reads_audio:
-        axis = int(feature.upstream.output.framed and example.array.ndim > 1)
-        arrays = [np.take(example.array, channel, axis) for channel in range(count)]
-    elif example.array is not None:
-        arrays = [example.array] * count
+
+    def of_channel(array: np.ndarray, source: Feature, channel: int) -> np.ndarray:
+        return (
+            np.take(array, channel, int(source.output.framed and array.ndim > 1))
+            if source.reads_audio
+            else array
+        )
+
+    pairs = list(zip(example.arrays, feature.inputs, strict=True))
     return [
-        replace(example, audio=sound, array=array, channels=None, resampled={})
-        for sound, array in zip(sounds, arrays, strict=True)
+        replace(
+            example,
+            audio=sound,
+            arrays=[of_channel(*pair, channel) for pair in pairs],
+            channels=None,
+            resampled={},
+        )
+        for channel, sound in enumerate(sounds)
     ]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from featshard.errors import FeatshardError
+from featshard.format.dataset import inputs_in
 from featshard.util.files import atomic
 
 PATTERN = "centroids-*.npy"
@@ -88,8 +89,8 @@ def names_in(entries: Mapping[str, Mapping[str, Any]]) -> set[str]:
 
     def named(entry: Mapping[str, Any]) -> Iterator[str]:
         yield from [entry["centroids"]] if "centroids" in entry else []
-        for key in entry.keys() & {"from", "like"}:
-            yield from named(entry[key])
+        for other in (*inputs_in(entry), *([entry["like"]] if "like" in entry else ())):
+            yield from named(other)
 
     return {name for entry in entries.values() for name in named(entry)}
 

@@ -1,5 +1,6 @@
 """The file `dataset.yaml`, which describes a finished store."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,9 @@ def _way_out(store: Path) -> str:
     if inside := sorted(str(found.parent) for found in store.glob(f"*/{DATASET_FILE}")):
         return f"Open one of: {', '.join(inside)}."
     return suggest_path(store, "Check the path, or finish its run.")
+
+
+def inputs_in(entry: Mapping[str, Any]) -> list[Any]:
+    """Return the entries of the features that a feature is made `from`."""
+    named = entry.get("from") or []
+    return named if isinstance(named, list) else [named]

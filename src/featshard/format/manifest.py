@@ -41,6 +41,11 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     channels: int | None = None  # that `channel: all` keeps apart
     archives: str | None = None  # a digest of the keys of its catalogs
 
+    @property
+    def layout(self) -> tuple[int, float | None, int | None]:
+        """What decides which items share a shard."""
+        return self.shard_size, self.shard_hours, self.shuffle
+
 
 class Catalog(NamedTuple):
     """What it takes the inflating of a whole gzipped tar to learn."""
@@ -189,8 +194,8 @@ class Manifest:
         return FeatshardError(f"{self.path} is damaged ({cause}). Delete it and run again to rebuild it.")
 
 
-def spooled_manifest(spool: Path, source: str) -> Path:
-    return spool / f"{source}.sqlite"
+def run_manifest(run_folder: Path, source: str) -> Path:
+    return run_folder / "sources" / source / MANIFEST_FILE
 
 
 def open_manifest(store: Path) -> Manifest | None:

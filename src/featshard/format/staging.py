@@ -15,7 +15,6 @@ from featshard.format.tar import Summary, Tar, damage_mark, empty_path, shard_fi
 
 STATE_FOLDER = ".featshard"
 NEXT = ".next-"
-_PROMOTED_BY_0_1 = ".featshard-ready"
 
 
 def staged_folder(home: Path, recipe: str) -> Path:
@@ -107,11 +106,3 @@ def _keep(path: Path, output: Path, unless: str = "") -> Path | None:
     except OSError:  # another disk, or one without hard links
         shutil.move(path, kept)
     return kept
-
-
-def finish_promotion(home: Path) -> None:
-    """Move home the tars that featshard 0.1 was publishing when it was killed."""
-    if (ready := home / _PROMOTED_BY_0_1).is_dir():
-        for _, path in shard_files(ready):
-            path.replace(home / path.name)
-        shutil.rmtree(ready)

@@ -206,7 +206,7 @@ class Tar:
         return ShardError(f"{self.path} is truncated, or the record at its end is damaged")
 
 
-def open_sound(folder: Path, shard: int) -> Tar | None:
+def open_intact_tar(folder: Path, shard: int) -> Tar | None:
     """Return a shard's tar, unless it is missing, truncated or marked as damaged."""
     if damage_mark(folder, shard).exists():
         return None

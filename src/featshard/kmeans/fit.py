@@ -16,15 +16,12 @@ import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from featshard.cache.catalog import Catalog, catalog_path
-from featshard.cache.reuse import Finder
 from featshard.cache.target import Target
-from featshard.cache.timing import Stopwatch
 from featshard.errors import FeatshardError, ItemError, plural
-from featshard.extraction.extract import Extraction
-from featshard.extraction.passes import Passes
-from featshard.extraction.sink import BadItems, Packed, Sink
-from featshard.extraction.work import ShardWork, Work
+from featshard.extraction.batch import Row
+from featshard.extraction.engines import Engines
+from featshard.extraction.pipeline import Pipeline
+from featshard.extraction.writer import BadItems, Member, ShardWriter
 from featshard.extractors.kmeans import FitSettings, as_frames
 from featshard.features.feature import Feature
 from featshard.format import centroids
@@ -44,25 +41,24 @@ log = logging.getLogger("featshard")
 def fit(
     feature: Feature,
     target: Target,
-    spool: Path,
-    passes: Passes,
+    engines: Engines,
     threads: int,
     device: str,
     progressed: Callable[[float], None],
 ) -> None:
-    """Write the centroids. `passes` computes the feature's input; `progressed` hears of the seconds read."""
-    assert feature.centroids and feature.upstream
+    """Write the centroids. `engines` compute the feature's input; `progressed` hears of the seconds read."""
+    assert feature.centroids
     settings = msgspec.convert(feature.settings["fit"] or {}, FitSettings)
     library: Any = np
     if device != "cpu":
         from featshard.extractors.neural.runtime import torch as library
-    with closing(Extraction(passes, threads, Stopwatch())) as extraction, threadpool_limits(threads, "blas"):
-        sample = _Sample(feature.upstream, target, spool, extraction, progressed)
+    with closing(Pipeline(engines, threads)) as pipeline, threadpool_limits(threads, "blas"):
+        sample = _Sample(feature.inputs[0], target, pipeline, progressed)
         found = cluster(sample.arrays(settings), feature.centroids.clusters, settings.seed, library, device)
     provenance = msgspec.structs.replace(
         feature.centroids.provenance, frames=found.frames, seconds=round(sample.seconds, 3)
     )
-    centroids.write(Path(feature.centroids.path), found.centroids, provenance, scratch=spool)
+    centroids.write(Path(feature.centroids.path), found.centroids, provenance, scratch=target.run_folder)
     log.info(
         "%s: %s fitted on %s of %s (%s); mean squared distance %.6g",
         *(feature.name, plural(len(found.centroids), "centroid"), plural(found.frames, "frame")),
@@ -114,15 +110,11 @@ class _Sample:
         self,
         feature: Feature,
         target: Target,
-        spool: Path,
-        extraction: Extraction,
+        pipeline: Pipeline,
         progressed: Callable[[float], None],
     ) -> None:
         self._progressed = progressed
-        self._feature, self._target, self._extraction = feature, target, extraction
-        self._catalogs = {
-            made.name: Catalog.load(catalog_path(spool, made.name)) for made in feature.lineage()
-        }
+        self._feature, self._target, self._pipeline = feature, target, pipeline
         self.seconds = 0.0
 
     def arrays(self, settings: FitSettings) -> Iterator[np.ndarray]:
@@ -130,14 +122,14 @@ class _Sample:
         order, count = sampled(self._target.manifest, settings.seed), _ROUND_ITEMS[0]
         items = size = width = 0
         while self.seconds < settings.hours * 3600 and (some := list(islice(order, count))):
-            for work in self._compute(some):
-                if self.seconds < settings.hours * 3600 and (frames := self._frames_of(work)) is not None:
+            for row in self._compute(some):
+                if self.seconds < settings.hours * 3600 and (frames := self._frames_of(row)) is not None:
                     if (width := width or frames.shape[1]) != frames.shape[1]:
                         raise FeatshardError(
-                            f"item {work.item.id!r} of {self._feature.name!r} has frames of "
+                            f"item {row.item.id!r} of {self._feature.name!r} has frames of "
                             f"{frames.shape[1]} values, and earlier ones of {width}. Correct the extractor."
                         )
-                    self.seconds += work.duration
+                    self.seconds += row.duration
                     items, size = items + 1, size + frames.nbytes
                     yield frames
             self._progressed(self.seconds)
@@ -146,38 +138,32 @@ class _Sample:
                 fitting = min(_ROUND_BYTES * items // size, math.ceil(left * items / self.seconds))
                 count = max(1, min(_ROUND_ITEMS[1], fitting))
 
-    def _compute(self, some: Sequence[Placed]) -> list[Work]:
-        target, shards = self._target, sorted({shard for shard, _ in some})
-        finders = {}
-        for made in self._feature.lineage():
-            own = [tar for shard in shards for tar in target.own_tars(made, shard)]
-            finders[made.name] = Finder(made, target.policy, own, target.output, self._catalogs[made.name])
-        sink = Sink(target, self._feature, shards[0])  # it hears of errors, and is given no items
+    def _compute(self, some: Sequence[Placed]) -> list[Row]:
+        target, name, shards = self._target, self._feature.name, sorted({shard for shard, _ in some})
+        finders = {made.name: target.finder(made, shards) for made in self._feature.lineage.values()}
         items = [item for _, item in some]
         skipped = {
             item.id: skip
-            for held in finders[self._feature.name].own
+            for held in finders[name].own
             for item in items
             if (skip := held.skips.get(item.id)) and target.policy.skip_holds(skip, item)
         }
-        works = self._extraction.compute(
-            ShardWork(target, shards[0], items, {self._feature.name: sink}, finders, skipped)
-        )
-        if sink.error:
-            raise sink.error
-        skips = [found for work in works if isinstance(found := work.outcomes.get(self._feature.name), Skip)]
+        writer = ShardWriter(target, shards[0], items, [self._feature], skipped)  # it only hears of errors
+        rows = self._pipeline.compute((writer, finders))
+        if error := writer.tars[name].error:
+            raise error
+        skips = [found for row in rows if isinstance(found := row.done.get(name), Skip)]
         if skips and not target.policy.skip:
             raise BadItems(skips, target.policy.root)
-        return works
+        return rows
 
-    def _frames_of(self, work: Work) -> np.ndarray | None:
+    def _frames_of(self, row: Row) -> np.ndarray | None:
         """Return None for an item that the units' own jobs will skip."""
         channels = self._target.manifest.source.channels
         feature = self._feature.with_channels(channels)
-        if not isinstance(outcome := work.outcomes.get(feature.name), Packed):
+        if not isinstance(outcome := row.done.get(feature.name), Member):
             return None
-        member = b"".join(outcome.wrapped.buffers[1:-1])
-        array = feature.encoding.parse(member, np.dtype(feature.dtype))
+        array = outcome.array(feature)
         if channels and feature.reads_audio and array.ndim > 1:  # each channel is labelled alone
             array = array.reshape(len(array) * channels, *array.shape[2:])
         try:
@@ -186,5 +172,5 @@ class _Sample:
             if self._target.policy.skip:
                 return None
             raise FeatshardError(
-                f"item {work.item.id!r}: {error}. Repair it, or set `on_error: skip`."
+                f"item {row.item.id!r}: {error}. Repair it, or set `on_error: skip`."
             ) from None

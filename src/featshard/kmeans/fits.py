@@ -8,11 +8,11 @@ store a copy of those that it uses.
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from featshard.cache.catalog import tar_folders
 from featshard.config import Config, FeatureConfig
 from featshard.config.selection import Selection
 from featshard.extractors.kmeans import FitSettings, KmeansSettings
@@ -20,7 +20,6 @@ from featshard.features.feature import Feature
 from featshard.format import centroids
 from featshard.format.centroids import Centroids, Provenance
 from featshard.format.staging import STATE_FOLDER
-from featshard.manifest.scan import Scan
 from featshard.util.files import atomic, digest
 
 
@@ -30,32 +29,60 @@ class PendingFit:
     features: list[str]  # that get its centroids; the job is named for the first
 
 
+@dataclass(frozen=True)
+class AtStart:
+    """What the output held when the run began. So a fit has one id in all plans, whenever made."""
+
+    centroids: dict[str, Provenance]  # by path
+    recipes: frozenset[str]
+
+    @classmethod
+    def of(cls, output: Path) -> "AtStart":
+        paths = [
+            *sorted(output.glob(f"*/{centroids.PATTERN}")),
+            *centroids_folder(output).glob(centroids.PATTERN),
+        ]
+        found = {str(path): file[1] for path in paths if (file := centroids.sound_file(path))}
+        return cls(found, frozenset(folder.recipe for folder in tar_folders(output)))
+
+
 def centroids_folder(output: Path) -> Path:
     return output / STATE_FOLDER / "centroids"
 
 
 class Fits:
-    def __init__(self, config: Config, only: Selection, redo: Selection, *, dry: bool) -> None:
-        self._config, self._only, self._redo, self._dry = config, only, redo, dry
+    def __init__(
+        self, config: Config, only: Selection, at_start: AtStart, discarded: Collection[str], *, dry: bool
+    ) -> None:
+        self._config, self._only, self._at_start, self._discarded, self._dry = (
+            config,
+            only,
+            at_start,
+            discarded,
+            dry,
+        )
         self._corpora: dict[str, str] = {}  # digests of sources, so that other corpora give other recipes
         self._passed_over: set[str] = set()
-        self._redone: set[tuple[str, str]] = set()  # keys and sources
         self._new: set[str] = set()
 
-    def centroids_of(self, name: str, feature: FeatureConfig, upstream: Feature | None) -> Centroids | None:
-        if not isinstance(own := feature.own, KmeansSettings) or upstream is None:
+    def centroids_of(self, name: str, feature: FeatureConfig, upstream: Feature) -> Centroids | None:
+        if not isinstance(own := feature.own, KmeansSettings):
             return None
         if own.centroids:
             values = centroids.read_given(Path(own.centroids))
             return self._kept(values, Provenance(digest(values.shape, values.tobytes())))
         fit, source = own.fit or FitSettings(), self._source_of(own)
         key = digest(own.clusters, fit.hours, fit.seed, upstream.recipe)
-        earlier = [found for found in self._found if found.key == key]
-        if not feature.part_of and self._redo.has_whole(name, self._users(name)):
-            self._redone.add((key, source))
-        if (key, source) not in self._redone and (usable := self._usable(earlier, source, fit)):
-            newest = max(usable, key=lambda found: (found.generation, found.id))
-            if kept := centroids.sound_file(self._found[newest]):
+        earlier = {found: path for path, found in self._at_start.centroids.items() if found.key == key}
+        newest = max(
+            self._usable(list(earlier), source, fit), key=lambda f: (f.generation, f.id), default=None
+        )
+        if newest and newest.id not in self._discarded:
+            paths = (
+                Path(earlier[newest]),
+                Path(self._record(newest, 0).path),
+            )  # a store gives up its old ones
+            if kept := next(filter(None, map(centroids.sound_file, paths)), None):
                 return self._kept(*kept)
         generation = 1 + max((found.generation for found in earlier), default=0)
         while (new := digest(key, source, self._corpora.get(source), generation)) in self._passed_over:
@@ -63,34 +90,54 @@ class Fits:
         self._new.add(new)
         return self._record(Provenance(new, key, source, generation), own.clusters or 0)
 
-    def pending(self, features: Mapping[str, Feature]) -> list[PendingFit]:
+    def fitted_on(self, sources: Collection[str]) -> list[str]:
+        """Return the features of this run whose centroids are fitted on one of these sources."""
+        return [name for name, source in self._fitted(self._config.features).items() if source in sources]
+
+    def sources_of(self, configs: Mapping[str, FeatureConfig]) -> set[str]:
+        return set(self._fitted(configs).values())
+
+    def pending(
+        self, configs: Mapping[str, FeatureConfig], features: Mapping[str, Feature]
+    ) -> list[PendingFit]:
         """Return the fits that this run needs. A dry run assumes one where a model is out of reach."""
         fits: dict[str, PendingFit] = {}
-        for name, feature in self._config.features.items():
-            if isinstance(own := feature.own, KmeansSettings) and own.clusters and self._is_wanted(name):
-                found = features[name].centroids if name in features else None
-                if found is None or found.provenance.id in self._new:
-                    key = found.provenance.id if found else feature.part_of or name
-                    fits.setdefault(key, PendingFit(self._source_of(own), [])).features.append(name)
+        for name, source in self._fitted(configs).items():
+            found = features[name].centroids if name in features else None
+            if found is None or found.provenance.id in self._new:
+                key = found.provenance.id if found else configs[name].part_of or name
+                fits.setdefault(key, PendingFit(source, [])).features.append(name)
         return list(fits.values())
 
     def must_repeat(
-        self, features: Mapping[str, Feature], stored_recipes: Collection[str], scan: Callable[[str], Scan]
+        self,
+        configs: Mapping[str, FeatureConfig],
+        features: Mapping[str, Feature],
+        corpus: Callable[[str], str],
     ) -> bool:
         """Say whether the features must be made again, after which they have what was learnt here."""
-        if unread := [fit.source for fit in self.pending(features) if fit.source not in self._corpora]:
-            self._corpora |= {
-                name: digest([shard.metadata for shard in scan(name).shards]) for name in unread
-            }
+        if unread := [
+            fit.source for fit in self.pending(configs, features) if fit.source not in self._corpora
+        ]:
+            self._corpora |= {name: corpus(name) for name in unread}
             return True
         for feature in features.values():
-            if found := feature.centroids and feature.centroids.provenance:
-                if found.id not in self._new and (found.key, found.source) in self._redone:
-                    return True  # a later feature with the same centroids is redone
-                if found.id in self._new and feature.recipe in stored_recipes:
-                    self._passed_over.add(found.id)  # those tars were made with centroids that are lost
-                    return True
+            found = feature.centroids and feature.centroids.provenance
+            if found and found.id in self._new and feature.recipe in self._at_start.recipes:
+                self._passed_over.add(found.id)  # those tars were made with centroids that are lost
+                return True
         return False
+
+    def users(self, name: str) -> set[str]:
+        """Return the sources that store a feature, or one that is made from it."""
+        return {source for source, _ in self._stored_from(name)}
+
+    def _fitted(self, configs: Mapping[str, FeatureConfig]) -> dict[str, str]:
+        return {
+            name: self._source_of(feature.own)
+            for name, feature in configs.items()
+            if isinstance(feature.own, KmeansSettings) and feature.own.clusters and self._is_wanted(name)
+        }
 
     def _source_of(self, settings: KmeansSettings) -> str:
         return (settings.fit and settings.fit.source) or next(iter(self._config.sources))
@@ -102,9 +149,6 @@ class Fits:
             (s, f) for s in config.sources for f in config.stored_features(s) if name in config.lineage(f)
         ]
 
-    def _users(self, name: str) -> set[str]:
-        return {source for source, _ in self._stored_from(name)}
-
     def _is_wanted(self, name: str) -> bool:
         return any(not self._only or self._only.has_some(*stored) for stored in self._stored_from(name))
 
@@ -114,15 +158,6 @@ class Fits:
         return own or [
             found for found in earlier if not fit.source or found.source not in self._config.sources
         ]
-
-    @cached_property
-    def _found(self) -> dict[Provenance, Path]:
-        output = self._config.output
-        paths = [
-            *sorted(output.glob(f"*/{centroids.PATTERN}")),
-            *centroids_folder(output).glob(centroids.PATTERN),
-        ]
-        return {found[1]: path for path in paths if (found := centroids.sound_file(path))}
 
     def _record(self, provenance: Provenance, clusters: int, dim: int | None = None) -> Centroids:
         path = centroids_folder(self._config.output) / Centroids(provenance, clusters).file_name

@@ -5,11 +5,10 @@ import gc
 import itertools
 import os
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from featshard import audio
 from featshard.config import RunSettings
 from featshard.errors import SHOWN_PROBLEMS, FeatshardError, Problems
 from featshard.format.account import Account
-from featshard.format.manifest import Manifest, ManifestWriter, Shard, Source, open_manifest
+from featshard.format.manifest import Manifest, ManifestWriter, Shard, Source, open_manifest, run_manifest
 from featshard.format.metadata import ColumnSurvey
 from featshard.items import (
     Item,
@@ -42,7 +41,7 @@ from featshard.sources.archives.gzip_indexes import GzipIndexes
 from featshard.sources.report import place
 from featshard.sources.summary import Summarizer
 from featshard.util import units
-from featshard.util.files import digest
+from featshard.util.files import atomic, digest
 
 MAX_ID_LENGTH = 1000
 MAX_PATH_LENGTH = 4000
@@ -52,15 +51,14 @@ _SLOW_STAT = 100e-6  # seconds; above this the disk is remote, and threads hide 
 _encode_lines = msgspec.json.Encoder(order="deterministic").encode_lines
 
 
-@dataclass
-class Scan:
+class Scan(msgspec.Struct, dict=True):
     source: Source
     shards: list[Shard]
     stamps: dict[int, str] | None  # for each shard; None where the audio files were not looked at
     sample: list[Item]  # a uniform sample, for estimates
     resharded: bool  # `shard_size`, `shard_hours` or `shuffle` changed, so items were assigned afresh
     left_out: Problems
-    filtered: Counter[str]
+    filtered: dict[str, int]
     notes: list[str]
     format: str
     account: Account
@@ -96,24 +94,39 @@ class Scan:
         about = "" if len(self.durations) == self.items else "about "
         return about + units.hours(self.seconds) if self.durations else "unknown hours"
 
+    def save(self, run_folder: Path, source: str) -> None:
+        with atomic(_scan_path(run_folder, source), sync=False) as file:
+            file.write(msgspec.json.encode(self))
+
+
+def load_scan(run_folder: Path, source: str) -> Scan | None:
+    """Return what an earlier step of this run has read."""
+    path = _scan_path(run_folder, source)
+    return msgspec.json.decode(path.read_bytes(), type=Scan) if path.exists() else None
+
+
+def _scan_path(run_folder: Path, source: str) -> Path:
+    return run_manifest(run_folder, source).with_name("scan.json")
+
 
 def scan(
     name: str,
     settings: SourceSettings,
     run: RunSettings,
     store: Path,
-    spool: Path | None,
+    manifest: Path | None,
     only: Container[int] | None = None,
 ) -> Scan:
-    """Read a source, in some 20 bytes per item. `spool` gets its manifest, or `only` some shards."""
+    """Read a source, in some 20 bytes per item. `manifest` gets its items, or `only` some shards."""
     problems, missing, stopped = Problems(), Problems(), ""
     previous = open_manifest(store)
     reader = open_source(settings, problems, previous)
     # Paths are digested without their root, so only the files themselves tell a moved corpus from another.
     check_audio = run.check_audio or (previous is not None and previous.source.root != reader.root)
-    resharded = previous is not None and (
-        (previous.source.shard_size, previous.source.shard_hours, previous.source.shuffle)
-        != (run.shard_size, run.shard_hours, settings.seed)
+    resharded = previous is not None and previous.source.layout != (
+        run.shard_size,
+        run.shard_hours,
+        settings.seed,
     )
     assigner = Assigner(
         run.shard_size, () if resharded else known_ids(store, previous, run.shard_size), run.shard_hours
@@ -122,7 +135,7 @@ def scan(
     survey, sample, tally, all_hashes = ColumnSurvey(), sampling.Sample(), Summarizer(), bytearray()
     longest = sampling.Longest()
 
-    with _rare_collection(), ManifestWriter(spool) if spool else nullcontext() as writer:
+    with _rare_collection(), ManifestWriter(manifest) if manifest else nullcontext() as writer:
         while chunk := list(itertools.islice(reader.items, _CHUNK)):
             chunk = _usable(chunk, problems)
             items = [item for item, _, _ in chunk]
@@ -185,7 +198,7 @@ def scan(
         sample.items,
         resharded,
         reader.left_out,
-        reader.filtered,
+        dict(reader.filtered),
         account.warnings,
         reader.format,
         account,

@@ -1,27 +1,49 @@
 """Compares one source with its store, tar by tar, from their digests alone."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from featshard.cache.catalog import Shelf
+from featshard.cache import upgrade
+from featshard.cache.catalog import CachedTar
 from featshard.cache.history import History
-from featshard.cache.reuse import Policy
-from featshard.config import Config
+from featshard.cache.reuse import ReusePolicy
+from featshard.config import Config, FeatureConfig
 from featshard.config.selection import Selection
 from featshard.errors import FeatshardError, ShardError
-from featshard.features.feature import Feature
+from featshard.features.feature import Feature, with_inputs
 from featshard.format import staging
-from featshard.format.manifest import Manifest, Shard, open_manifest, spooled_manifest
-from featshard.format.tar import Tar, open_sound, root_digest, shard_files
-from featshard.manifest.scan import Scan, scan
-from featshard.planning.tasks import Stale, Task, reason_for, recipes_of
+from featshard.format.manifest import Manifest, Shard, open_manifest, run_manifest
+from featshard.format.tar import Tar, open_intact_tar, root_digest, shard_files
+from featshard.kmeans.fits import PendingFit
+from featshard.manifest.scan import Scan
 from featshard.publishing import index, validate
 
-LARGE_SOURCE = 200_000  # items. Beyond them, the plan looks for arrays only where many are likely to exist.
+Action = Literal["extract", "repack", "compare", "adopt"]
+
+
+@dataclass
+class Task:
+    """What a stale tar needs.
+
+    `compare`: its audio must be decoded to tell whether its arrays exist. `adopt`: see `upgrade.adopt`.
+    """
+
+    action: Action
+    reason: str
+    afresh: bool = False  # keep nothing that exists
+    same_items: bool = False  # the tar may hold as it is: only its audio's root, size or time differs
+    reused: int = 0  # arrays, with those in doubt
+    skipped: int = 0  # items that stay skipped
+    may_reuse_more: bool = False  # the job may find some of the others by their audio's content
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.action in ("compare", "adopt")
 
 
 @dataclass
@@ -29,171 +51,108 @@ class SourcePlan:
     name: str
     store: Path
     scan: Scan
+    configs: dict[str, FeatureConfig]  # of the stored features, and of all that they need
+    features: dict[str, Feature]
+    unavailable: dict[str, str]  # features whose model a dry run cannot look at, with the cause
+    policy: ReusePolicy = field(init=False)
+    fits: list[PendingFit] = field(default_factory=list)
     folders: dict[str, Path] = field(default_factory=dict)  # where each feature's new tars go
     tasks: dict[str, dict[int, Task]] = field(default_factory=dict)
     put_off: dict[str, dict[int, Task]] = field(default_factory=dict)  # stale, but outside `only`
     emptied: list[int] = field(default_factory=list)  # shards whose items have all left the source
     manifest_changed: bool = True
+    ids_may_have_changed: bool = True  # the source is new, has moved or has lost items
     has_readers: bool = False  # a store is published here
     published: bool = False  # and it is all that the config asks for
     to_publish: list[str] = field(default_factory=list)  # the features that this run finishes and publishes
     held: list[str] = field(default_factory=list)  # published features that stay as they are meanwhile
     blocking: list[str] = field(default_factory=list)  # waiting features that keep finished ones unpublished
     items_leaving: int = 0
-    arrays_replaced: dict[str, int] = field(
-        default_factory=dict
-    )  # in public tars that go, of the same recipe
-    arrays_outdated: int = 0  # in public tars of another recipe
+    arrays_leaving: int = 0
+    replaced: dict[str, list[CachedTar]] = field(default_factory=dict)  # the public tars that go
     bytes_replaced: int = 0
-    former_roots: dict[str, str] = field(default_factory=dict)
-    stale: list[Stale] = field(default_factory=list)
     examined: Container[int] = ()  # shards whose items are at hand
     current: set[Path] = field(default_factory=set)  # tars
     superseded: list[Path] = field(default_factory=list)  # staged files that no longer serve
+    item_bytes: dict[str, float] = field(default_factory=dict)  # by recipe, in a tar that exists
+    matched: list[str] = field(default_factory=list)  # see `Selection.matched`
 
-    @property
-    def will_publish(self) -> bool:
-        return bool(self.to_publish)
-
-    @property
-    def arrays_leaving(self) -> int:
-        staying = {name: sum(task.reused for task in tasks.values()) for name, tasks in self.tasks.items()}
-        return self.arrays_outdated + sum(
-            max(0, n - staying[name]) for name, n in self.arrays_replaced.items()
-        )
+    def stale(self, feature: str) -> dict[int, Task]:
+        return self.tasks[feature] | self.put_off[feature]
 
 
-@dataclass(frozen=True)
-class _Examined(Container[int]):
-    with_tars: set[int]
-    below: int
-
-    def __contains__(self, shard: object) -> bool:
-        return shard in self.with_tars or (isinstance(shard, int) and shard < self.below)
-
-
-@dataclass
-class SourcePlanner:
-    config: Config
-    features: Mapping[str, Feature]
-    history: History
-    shelves: Sequence[Shelf]
-    only: Selection
-    redo: Selection
-    spool: Path
-    dry: bool
-    scans: dict[str, Scan]  # a source is read once, though its features may be made again
-
-    def scan(self, name: str) -> Scan:
-        if name not in self.scans:
-            config, store, spool = self.config, self.config.output / name, spooled_manifest(self.spool, name)
-            examined = self._examined(name, self._features(name), open_manifest(store)) if self.dry else None
-            self.scans[name] = scan(name, config.sources[name], config.run, store, spool, examined)
-        return self.scans[name]
-
-    def _features(self, source: str) -> list[Feature]:
-        return [self.features[name] for name in self.config.stored_features(source) if name in self.features]
-
-    def plan(self, name: str) -> SourcePlan:
-        config, store = self.config, self.config.output / name
-        names, previous = config.stored_features(name), open_manifest(store)
-        features, found = self._features(name), self.scan(name)
-        examined, spool = self._examined(name, features, previous), spooled_manifest(self.spool, name)
-        _check_columns(name, found, names, features)
-        plan = SourcePlan(name, store, found, examined=examined)
-        if previous:
-            before = previous.shards()
-            plan.emptied = sorted({s.number for s in before} - {s.number for s in found.shards})
-            plan.manifest_changed = (previous.source, before) != (found.source, found.shards)
-            plan.items_leaving = _count_leaving(previous, spool, plan) if plan.manifest_changed else 0
-        by_recipe = {made.recipe: made for feature in features for made in feature.lineage()}
-        skip = config.run.on_error == "skip"
-        policy = Policy(found.source.root, found.stamps is not None, skip, by_recipe, plan.former_roots)
-        publication = index.Publication(store)
-        plan.has_readers = publication.exists
-        comparison = _Comparison(self, plan, policy, previous)
-        for feature in names:
-            comparison.add(feature, publication.lists(feature))
-        comparison.decide_publishing(publication)
-        return plan
-
-    def _examined(self, name: str, features: Collection[Feature], previous: Manifest | None) -> _Examined:
-        """A dry run keeps a shard's items only to look for their arrays."""
-        config, store, recipes = self.config, self.config.output / name, recipes_of(features)
-        with_tars = {number for s in self.shelves if s.store == store for number, _ in shard_files(s.folder)}
-        is_resharded = previous is not None and (
-            (previous.source.shard_size, previous.source.shard_hours, previous.source.shuffle)
-            != (config.run.shard_size, config.run.shard_hours, config.sources[name].seed)
-        )
-        useful = [shelf for shelf in self.shelves if shelf.recipe in recipes]
-        likely = [s for s in useful if not self.is_in_use(s) or (is_resharded and s.store == store)]
-        arrays = sum(shelf.items_per_tar * len(shelf.tars()) for shelf in likely)
-        below = -(-max(LARGE_SOURCE, 10 * arrays) // config.run.shard_size) if useful or is_resharded else 0
-        return _Examined(with_tars, below)
-
-    def is_in_use(self, shelf: Shelf) -> bool:
-        """Say whether a folder belongs to a feature of the config, with its present recipe."""
-        if shelf.store is None or shelf.store.name not in self.config.sources:
-            return False
-        name = shelf.folder.relative_to(shelf.store).parts[0]
-        is_wanted = name in self.config.stored_features(shelf.store.name) and name in self.features
-        return is_wanted and self.features[name].recipe == shelf.recipe
+def compare(
+    plan: SourcePlan, config: Config, history: History, run_folder: Path, only: Selection, redo: Selection
+) -> None:
+    """Fill in the plan's tasks, and what it publishes."""
+    found, names, previous = plan.scan, config.stored_features(plan.name), open_manifest(plan.store)
+    stored = [plan.features[name] for name in names if name in plan.features]
+    _check_columns(plan.name, found, names, stored)
+    by_recipe = {feature.recipe: feature for feature in with_inputs(stored).values()}
+    check_audio, skip = found.stamps is not None, config.run.on_error == "skip"
+    plan.policy = ReusePolicy(
+        config.output, found.source.root, check_audio, skip, by_recipe, history.roots, history.discarded
+    )
+    if previous:
+        before, now = previous.shards(), run_manifest(run_folder, plan.name)
+        plan.emptied = sorted({s.number for s in before} - {s.number for s in found.shards})
+        plan.manifest_changed = (previous.source, before) != (found.source, found.shards)
+        plan.items_leaving = _count_leaving(previous, now, plan) if plan.manifest_changed else 0
+        has_moved = previous.source.root != found.source.root
+        plan.ids_may_have_changed = has_moved or found.resharded or plan.items_leaving > 0
+    publication = index.Publication(plan.store)
+    plan.has_readers = publication.exists
+    comparison = _Comparison(plan, history, root_digest((previous or found).source.root))
+    for name in names:
+        comparison.add(name, publication.lists(name), only, redo)
+    comparison.decide_publishing(publication, config.run.max_skipped)
 
 
 class _Comparison:
-    def __init__(self, planner: SourcePlanner, plan: SourcePlan, policy: Policy, previous: Manifest | None):
-        self._planner, self._plan, self._policy, self._history = planner, plan, policy, planner.history
-        self._root_before = root_digest(previous.source.root) if previous else policy.here
-        is_new_here = previous is None or self._root_before != policy.here
-        self._is_shaken = is_new_here or plan.scan.resharded or plan.items_leaving > 0
+    def __init__(self, plan: SourcePlan, history: History, root_before: str) -> None:
+        self._plan, self._policy, self._history, self._root_before = plan, plan.policy, history, root_before
         self._identities: dict[str, dict[int, str]] = {}
         self._unsettled: set[str] = set()  # features with a tar that is staged, or was never reread
         self._skipped = 0
 
-    def add(self, name: str, is_published: bool) -> None:
-        plan, planner, home = self._plan, self._planner, self._plan.store / name
-        feature = planner.features.get(name)
+    def add(self, name: str, is_published: bool, only: Selection, redo: Selection) -> None:
+        plan, home, feature = self._plan, self._plan.store / name, self._plan.features.get(name)
         folder = staging.folder_to_write(home, feature.recipe, is_published) if feature else home
         plan.folders[name], plan.tasks[name], plan.put_off[name], self._identities[name] = folder, {}, {}, {}
-        plan.arrays_replaced[name], skipped = 0, 0
+        plan.replaced[name], skipped = [], 0
         files = {place: _by_shard(place) for place in dict.fromkeys([folder, home])}
+        unfinished_redo = self._history.to_redo.get(f"{plan.name}/{name}", ())
         for shard in plan.scan.shards:
             number = shard.number
             tars = {place: self._open(place, number) for place, present in files.items() if number in present}
             current = next(
                 (tar for tar in tars.values() if tar and self._is_current(tar, feature, shard)), None
             )
-            is_redone = planner.redo.has(plan.name, name, number)
-            is_selected = not planner.only or planner.only.has(plan.name, name, number)
+            is_redone = redo.has(plan.name, name, number) or number in unfinished_redo
+            is_selected = not only or only.has(plan.name, name, number)
             if current and not is_redone:
                 skipped += current.summary.skipped
                 self._accept(name, number, current)
                 plan.superseded += files[folder].get(number, ()) if current.path.parent != folder else ()
                 continue
             if is_redone or feature is None:
-                task = Task("extract", "asked for" if is_redone else "model not found", afresh=is_redone)
+                task = Task(
+                    "extract", "a redo was asked for" if is_redone else "model not found", afresh=is_redone
+                )
             else:
                 task = self._task(feature, shard, list(tars.values()))
-                spool = spooled_manifest(planner.spool, plan.name)
-                plan.stale.append(
-                    Stale(feature, shard, task, folder, home, spool, self._policy, self._is_shaken)
-                )
             (plan.tasks if is_selected else plan.put_off)[name][number] = task
-            if is_selected and feature:
-                self._count_replaced(feature, None if is_redone else tars.get(home))
+            if is_selected and feature and not is_redone:
+                self._replace(name, tars.get(home))
         for number in files[home].keys() - {shard.number for shard in plan.scan.shards}:
             self._unsettled.add(name)
-            if feature:
-                self._count_replaced(feature, self._open(home, number))
+            self._replace(name, self._open(home, number) if feature else None)
         plan.superseded += [other for other in home.glob(f"{staging.NEXT}*") if feature and other != folder]
         self._skipped = max(self._skipped, skipped)
 
     def _open(self, folder: Path, shard: int) -> Tar | None:
-        tar = open_sound(folder, shard)
-        if tar and not tar.summary.digests.root:  # featshard 0.1 left the root to the manifest
-            identity = tar.summary.identity
-            if (root := self._history.roots.setdefault(identity, self._root_before)) != self._policy.here:
-                self._plan.former_roots[identity] = root
+        if tar := open_intact_tar(folder, shard):
+            upgrade.record_root(tar, self._history.roots, self._root_before)
         return tar
 
     def _stamps_differ(self, tar: Tar, name: str, shard: int) -> bool:
@@ -231,30 +190,24 @@ class _Comparison:
             "audio changed": self._stamps_differ(tars[0], feature.name, shard.number),
             "metadata changed": old.metadata != new.metadata,
         }
-        return Task(
-            "extract", reason_for(differences, "skipped items are tried again"), same_items=old == new
-        )
+        reason = next((why for why, holds in differences.items() if holds), "skipped items are tried again")
+        return Task("extract", reason, same_items=old == new)
 
-    def _count_replaced(self, feature: Feature, tar: Tar | None) -> None:
+    def _replace(self, name: str, tar: Tar | None) -> None:
         if tar:
             self._plan.bytes_replaced += tar.size
-            if tar.summary.digests.recipe == feature.recipe:
-                self._plan.arrays_replaced[feature.name] += tar.summary.items
-            else:
-                self._plan.arrays_outdated += tar.summary.items
+            self._plan.replaced[name].append(CachedTar.of(tar, self._policy.root_of(tar)))
 
-    def decide_publishing(self, publication: index.Publication) -> None:
+    def decide_publishing(self, publication: index.Publication, max_skipped: float) -> None:
         """Features that wait outside `only` stay as they were published, if the items are the same."""
-        plan, features = self._plan, self._planner.features
+        plan, features = self._plan, self._plan.features
         finished = [name for name in plan.tasks if not plan.put_off[name]]
         is_partial = len(finished) < len(plan.tasks)
         held = [name for name in publication.entries if name not in finished] if is_partial else []
         is_up_to_date = (
             not any(plan.tasks[name] or name in self._unsettled for name in finished)
             and not plan.manifest_changed
-            and not validate.too_many_skips(
-                self._skipped, plan.scan.items, self._planner.config.run.max_skipped
-            )
+            and not validate.too_many_skips(self._skipped, plan.scan.items, max_skipped)
             and publication.matches(
                 [features[name].with_channels(plan.scan.source.channels) for name in finished],
                 self._identities,
@@ -275,7 +228,7 @@ def _by_shard(folder: Path) -> dict[int, list[Path]]:
     return found
 
 
-def _check_columns(source: str, found: Scan, names: Collection[str], features: Collection[Feature]) -> None:
+def _check_columns(source: str, found: Scan, names: Sequence[str], features: Sequence[Feature]) -> None:
     columns = found.source.columns
     if clash := sorted(set(columns) & set(names)):
         raise FeatshardError(f"source {source!r} has a column {clash[0]!r}. Give that feature another name.")
@@ -288,7 +241,7 @@ def _check_columns(source: str, found: Scan, names: Collection[str], features: C
             )
 
 
-def _count_leaving(previous: Manifest, spool: Path, plan: SourcePlan) -> int:
+def _count_leaving(previous: Manifest, manifest: Path, plan: SourcePlan) -> int:
     """Count the ids that the source no longer has. An id keeps its shard, unless all are assigned afresh."""
     now = {shard.number: shard.text for shard in plan.scan.shards}
     before = {shard.number: shard.text for shard in previous.shards()}
@@ -297,15 +250,15 @@ def _count_leaving(previous: Manifest, spool: Path, plan: SourcePlan) -> int:
         n for n in changed if (n in plan.examined or n not in now) and (n in before or plan.scan.resharded)
     }
 
-    def ids(manifest: Manifest) -> np.ndarray:
+    def ids(listed: Manifest) -> np.ndarray:
         found = bytearray()
-        for shard, block in manifest.id_hashes():
+        for shard, block in listed.id_hashes():
             found += block if shard in changed else b""
         return np.frombuffer(found, "<u8")
 
     if not changed:
         return 0
-    old, new = ids(previous), ids(Manifest(spool))
+    old, new = ids(previous), ids(Manifest(manifest))
     old.sort()
     new.sort()
     parts = np.array_split(old, 1 + len(old) // 1_000_000)

@@ -90,9 +90,9 @@ def _describes(entry: Mapping[str, Any], feature: Feature) -> bool:
     return can_restore and _same({key: entry.get(key) for key in wanted}, wanted)
 
 
-def publish(target: Target, features: Sequence[Feature], validation: Validation, scratch: Path) -> None:
+def publish(target: Target, features: Sequence[Feature], validation: Validation) -> None:
     """Write the new store's own files aside, and commit them. Features in `validation` alone are held."""
-    store, before = target.store, Publication(target.store)
+    store, before, scratch = target.store, Publication(target.store), target.scratch()
     features = [feature.with_channels(target.manifest.source.channels) for feature in features]
     entries = {f.name: f.describe() | ({"also": f.also} if f.also else {}) for f in features}
     entries |= {name: before.entries[name] for name in validation.tars if name not in entries}
@@ -106,8 +106,8 @@ def publish(target: Target, features: Sequence[Feature], validation: Validation,
         writer.finish(header)
     with atomic(files / DATASET_FILE) as file:
         file.write(yaml.dump(header.dataset, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode())
-    with target.manifest.path.open("rb") as spooled, atomic(files / MANIFEST_FILE) as file:
-        shutil.copyfileobj(spooled, file)
+    with target.manifest.path.open("rb") as listed, atomic(files / MANIFEST_FILE) as file:
+        shutil.copyfileobj(listed, file)
     validation.index_checksum = file_digest(files / INDEX_FILE)
     validation.checksums = {name: file_digest(files / name) for name in (DATASET_FILE, MANIFEST_FILE)}
     write_json(files / VALIDATION_FILE, validation.sealed())
@@ -134,7 +134,7 @@ def _add_items(writer: IndexWriter, target: Target, entries: Entries, validation
         if not (first := next(iter(tables.values())).entries):
             continue
         for name, entry in entries.items():
-            if entry["shape"] is None:
+            if entry["shape"] is None and entry["encoding"] not in ("text", "marks"):
                 _learn_shape(name, described[name], tables[name].entries)
         items = {item.id: item for item in manifest.items(shard.number)}
         writer.add_shard(

@@ -7,7 +7,7 @@ from featshard.cache.check_tar import check_tar
 from featshard.cache.target import Target
 from featshard.errors import FeatshardError, Problems, ShardError, plural
 from featshard.extraction import job
-from featshard.extraction.sink import Validated, describe_skips
+from featshard.extraction.writer import Validated, describe_skips
 from featshard.features.feature import Feature
 from featshard.format.manifest import Shard
 from featshard.format.tar import FORMAT_VERSION, Skip, Table, Tar, locate

@@ -1,89 +1,154 @@
-"""The start and end of a run on the submitting host: lock, clear, plan, prepare, tidy."""
+"""A run as its submitting host sees it: lock the output, clear it, take each source's plan, and tidy up."""
 
-import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
-from featshard.cache import contents
-from featshard.cache.history import History, history_path, load_history, run_folders
+from featshard.cache import upgrade
+from featshard.cache.history import History, history_path, load_history, run_folders, status_folder
+from featshard.cache.target import scratch_folder
 from featshard.config import Config
+from featshard.config.selection import selections
+from featshard.errors import FeatshardError
 from featshard.format import staging
+from featshard.format.manifest import MANIFEST_FILE, run_manifest
 from featshard.format.staging import STATE_FOLDER
-from featshard.planning.plan import Plan, make_plan
-from featshard.publishing import keeping
-from featshard.runs import lock, slurm_queue, tidy
-from featshard.runs.orders import ORDERS_FILE, Run, scratch_folder
-from featshard.runs.schedule import Machine, make_orders
-from featshard.util.files import write_json
+from featshard.kmeans.fits import AtStart, Fits
+from featshard.planning import redo
+from featshard.planning.plan import Planner
+from featshard.planning.record import Machine, PlanRecord
+from featshard.planning.source_plan import SourcePlan
+from featshard.publishing import retention
+from featshard.runs import lock, planning, slurm_queue, tidy
+from featshard.runs.run import Run
+from featshard.util.files import atomic, write_json
 
 
 class Lifecycle:
+    """A dry run writes nothing to the output. A real one holds its lock from `start` until `finish`."""
+
     def __init__(
         self,
         config: Config,
         machine: Machine,
         *,
         dry: bool,
+        run_id: str = "",
         tidy_more: Callable[[History], None] | None = None,
     ) -> None:
         """`tidy_more` removes the files of whatever drives the run. It is called under the lock."""
-        self._tidy_more = tidy_more
-        self._config, self._machine, self._dry = config, machine, dry
-        self._output = config.output
-        self._is_locked = False
-        self._will_publish = False
+        self.config, self.machine, self.dry, self._tidy_more = config, machine, dry, tidy_more
+        self._output, self._id = config.output, run_id or tidy.new_run_id(config.output)
+        self.only = selections(config)[0]
+        self.plans: dict[str, list[PlanRecord]] = {}  # each source's rounds so far
+        self.details: dict[str, SourcePlan] = {}  # of a dry run
+        self.is_started = False
 
-    def start(self) -> tuple[Plan, Run]:
-        """Make the plan. A dry run writes nothing to the output; a real one holds its lock from here on."""
+    def start(self, may_read: Callable[[str], bool] = lambda source: True) -> None:
         output = self._output
-        run_id = tidy.run_prefix(output) + os.urandom(3).hex()
-        folder = output / STATE_FOLDER / f"run-{run_id}"
-        if self._dry:
-            with TemporaryDirectory(prefix="featshard-") as spool:
-                plan = make_plan(self._config, load_history(output), Path(spool), dry=True)
+        if self.dry:
+            self.run = Run(self._id, Path(mkdtemp(prefix="featshard-")), output)
+            self.is_started, history = True, load_history(output)
         else:
             lock.acquire(output)
-            self._is_locked = True
+            self.run = Run(self._id, output / STATE_FOLDER / f"run-{self._id}", output)
+            self.is_started = True
             slurm_queue.cancel_jobs_of_dead_runs(run_folders(output))
             history = self._clear()
-            (folder / "notes").mkdir(parents=True)
-            plan = make_plan(self._config, history, folder, dry=False)
+        status_folder(self.run.folder).mkdir(parents=True)
+        (self.run.folder / "sources").mkdir()
+        self.planner = Planner(self.config, history, self.run.folder, AtStart.of(output), self.dry, may_read)
+        redo.record(self.planner)
+        if self.config.run.submit_all:  # only this host may be able to reach a model's hub
+            fits = Fits(self.config, self.only, self.planner.at_start, history.discarded, dry=True)
+            self.planner.features(self.config.features, fits, FeatshardError)
+        if not self.dry:
             write_json(history_path(output), history)
-            self._will_publish = any(source.will_publish for source in plan.sources)
-            for path in (path for source in plan.sources for path in source.superseded):
-                (staging.retire_folder if path.is_dir() else staging.retire)(path, output)
-        return plan, Run(run_id, folder, make_orders(plan, self._machine, dry=self._dry))
+            planning.freeze(self.run, self.planner, self.machine)
 
-    def prepare(self, run: Run) -> None:
-        """Make the folders that jobs write in. Jobs never do, so removing them shuts a dead run out."""
-        for source, orders in run.orders.sources.items():
-            store = run.store(source)
-            for parent in (store, *(store / feature for feature in orders.folders)):
-                scratch_folder(parent, run.id).mkdir(parents=True)
-            for folder in orders.folders.values():
+    @property
+    def selected(self) -> list[str]:
+        return [source for source in self.config.sources if self.only.has_source(source)]
+
+    def plan_now(self, sources: Sequence[str]) -> None:
+        """Plan their first round in this process. All their faults are reported before anything changes."""
+        planned, errors = [], []
+        for source in (source for source in sources if source not in self.plans):
+            try:
+                planned.append(planning.plan_round(self.planner, self.machine, source))
+            except FeatshardError as error:
+                errors.append(str(error))
+        if errors:
+            raise FeatshardError("\n".join(dict.fromkeys(errors)))
+        records = [record for record, _ in planned] + [rounds[0] for rounds in self.plans.values()]
+        if {record.source for record in records if record.sizes}.issuperset(self.selected):
+            for selection in selections(self.config):
+                selection.require_all_in([text for record in records for text in record.matched])
+        for record, details in planned:
+            self.run.save(record)
+            self._take(record)
+            self.details |= {record.source: details} if details and self.dry else {}
+
+    def take_plan(self, source: str) -> None:
+        """Take over the round that a job has just planned."""
+        record = self.run.plan(source)
+        assert record
+        self._take(record)
+
+    def _take(self, record: PlanRecord) -> None:
+        """Jobs never make the folders that they write in, so removing those shuts a dead run out."""
+        self.plans.setdefault(record.source, []).append(record)
+        if self.dry:
+            return
+        history, changes, store = self.planner.history, record.changes, self._output / record.source
+        for known, found in (
+            (history.roots, changes.roots),
+            (history.revisions, changes.revisions),
+            (history.aliases, changes.aliases),
+        ):
+            known |= found
+        write_json(history_path(self._output), history)
+        for path in map(Path, changes.superseded):
+            (staging.retire_folder if path.is_dir() else staging.retire)(path, self._output)
+        if changes.superseded:
+            vars(self.planner).pop("folders", None)  # they are listed again
+        if record.jobs or record.to_publish or changes.store_manifest:
+            for parent in (store, *(store / feature for feature in record.folders)):
+                scratch_folder(parent, self.run.folder).mkdir(parents=True, exist_ok=True)
+            for folder in record.folders.values():
                 Path(folder).mkdir(exist_ok=True)
-        write_json(run.folder / ORDERS_FILE, run.orders)
+        if changes.store_manifest:
+            with (
+                run_manifest(self.run.folder, record.source).open("rb") as listed,
+                atomic(store / MANIFEST_FILE, scratch_folder(store, self.run.folder)) as file,
+            ):
+                shutil.copyfileobj(listed, file)
 
     def finish(self, *, succeeded: bool = True) -> None:
-        """Remove the run's notes, logs and unfinished files, and release the output."""
-        if self._is_locked:
-            try:
-                self._clear()
-                if succeeded:
-                    keeping.sweep(self._output, self._config.run.keep_days, stores_changed=self._will_publish)
-            finally:
-                lock.release(self._output)
-                self._is_locked = False
+        """Remove the run's files, and release the output."""
+        if not self.is_started:
+            return
+        self.is_started = False
+        if self.dry:
+            shutil.rmtree(self.run.folder, ignore_errors=True)
+            return
+        try:
+            self._clear()
+            if succeeded:
+                has_published = any(rounds[-1].to_publish for rounds in self.plans.values())
+                retention.sweep(self._output, self.config.run.keep_days, stores_changed=has_published)
+        finally:
+            lock.release(self._output)
 
     def _clear(self) -> History:
-        """Keep what earlier jobs noted, and remove all else that their runs left."""
+        """Keep what earlier jobs have reported, and remove all else that their runs left."""
         output = self._output
         tidy.remove_partials(output)  # first: it stops orphaned jobs, and frees space on a full disk
+        upgrade.finish_interrupted_work(output)
         history = load_history(output)
         if self._tidy_more:
             self._tidy_more(history)
         write_json(history_path(output), history)
-        contents.gather_notes(output, run_folders(output))
         tidy.remove_runs(output)
         return history

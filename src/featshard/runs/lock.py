@@ -13,6 +13,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from featshard.cache import upgrade
 from featshard.errors import FeatshardError
 from featshard.format.staging import STATE_FOLDER
 
@@ -31,7 +32,8 @@ def acquire(output: Path) -> None:
             raise _refusal(output, holder)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _check_flock(descriptor)
+            if upgrade.is_locked_by_0_1(descriptor):
+                raise BlockingIOError(errno.EAGAIN, "locked")
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in _TAKEN:
@@ -71,16 +73,6 @@ def is_locked(path: Path) -> bool:
 
 def _lock_path(output: Path) -> Path:
     return output.resolve() / STATE_FOLDER / "lock"
-
-
-def _check_flock(descriptor: int) -> None:
-    """Version 0.1 locks with `flock`. To keep one would block our own lock on NFS, so only look."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    except OSError as error:
-        if error.errno in _TAKEN:
-            raise
 
 
 def _refusal(output: Path, holder: str) -> FeatshardError:

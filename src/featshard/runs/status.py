@@ -1,44 +1,59 @@
 """What a run says at its end, and what `featshard status` says at any time."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from featshard.cache import timing
-from featshard.cache.history import Note, load_history, read_notes, run_folders
+from featshard.cache.history import History, TarStatus, read_statuses, run_folders, status_folder
 from featshard.config import Config
 from featshard.errors import SHOWN_PROBLEMS, plural
 from featshard.format.tar import damage_mark
-from featshard.planning.plan import Plan, make_plan
+from featshard.planning.record import Machine
 from featshard.planning.source_plan import SourcePlan
+from featshard.runs.lifecycle import Lifecycle
 from featshard.runs.liveness import Liveness
 from featshard.util import units
 
 _KILLED = "  the job was killed before it could say why: out of memory, out of time, or with its run."
 
 
-def failures(run_folder: Path) -> str:
-    """Describe what failed in a run that has ended."""
-    notes = [note for note in read_notes(run_folder) if note.state in ("started", "failed")]
-    lines = [_failure(note.source, note.feature, _failed(note)) for note in notes[:SHOWN_PROBLEMS]]
-    if len(notes) > SHOWN_PROBLEMS:
-        lines.append(f"... and {len(notes) - SHOWN_PROBLEMS:,} more; `featshard status` lists all")
+def failures(run_folder: Path, with_killed: bool = True) -> str:
+    """Describe what failed in a run that has ended. Tars that failed alike are named together."""
+    alike: dict[str, list[TarStatus]] = {}
+    for found in read_statuses(run_folder):
+        if found.state == "failed" or (found.state == "started" and with_killed):
+            alike.setdefault(found.cause, []).append(found)
+    lines = [
+        _failure(found[0].source, found[0].feature, _failed(found[0])) + _likewise(found[1:])
+        for found in alike.values()
+    ]
+    if (hidden := len(lines) - SHOWN_PROBLEMS) > 0:
+        lines[SHOWN_PROBLEMS:] = [f"... and {hidden:,} more; `featshard status` lists all"]
     lines += _step_errors(run_folder, "*")
-    lines += [f"fit/{note.stem} failed:\n{_KILLED}" for note in run_folder.glob("notes/*.fit")]
+    lines += [
+        f"fit/{path.stem} failed:\n{_KILLED}"
+        for path in status_folder(run_folder).glob("*.fit")
+        if with_killed
+    ]
     return "\n".join([*lines, "Finished shards are kept. The same command redoes only what failed."])
 
 
+def _likewise(others: list[TarStatus]) -> str:
+    named = ", ".join(found.label for found in others[:5]) + ", ..." * (len(others) > 5)
+    return f"\n  {plural(len(others), 'other tar')} failed in the same way: {named}" if others else ""
+
+
 def _step_errors(run_folder: Path, source: str) -> list[str]:
-    paths = sorted([*run_folder.glob(f"sources/{source}/**/*.error"), *run_folder.glob("models/*.error")])
+    paths = sorted(run_folder.glob(f"sources/{source}/**/*.error"))
     return [f"{path.parent.name}/{path.stem} failed: {path.read_text(encoding='utf-8')}" for path in paths]
 
 
-def _failed(note: Note) -> dict[str, Any]:
+def _failed(last: TarStatus) -> dict[str, Any]:
     return {
-        "shard": note.shard,
-        "cause": (note.cause or _KILLED).strip(),
-        "items": note.items,
-        "log": note.log,
+        "shard": last.shard,
+        "cause": (last.cause or _KILLED).strip(),
+        "items": last.items,
+        "log": last.log,
     }
 
 
@@ -49,58 +64,66 @@ def _failure(source: str, feature: str, failed: dict[str, Any]) -> str:
 
 def status(config: Config) -> dict[str, Any]:
     """Return the state of every shard. See docs/recovery.md for the layout."""
-    output = config.output
-    with TemporaryDirectory(prefix="featshard-") as spool:
-        plan = make_plan(config, load_history(output), Path(spool), dry=True)
+    output, life = config.output, Lifecycle(config, Machine(cluster=False, cores=1), dry=True)
+    try:
+        life.start()
+        life.plan_now(life.selected)
+    finally:
+        life.finish()
     live, folders = Liveness(output), run_folders(output)
-    notes = {
-        (note.source, note.feature, note.shard): note for folder in folders for note in read_notes(folder)
+    reported = {
+        (one.source, one.feature, one.shard): one for folder in folders for one in read_statuses(folder)
     }
+
+    def of_source(name: str) -> dict[str, Any]:
+        errors = [error for folder in folders for error in _step_errors(folder, name)]
+        if not (plan := life.details.get(name)):
+            waits = [wait.why for wait in life.plans[name][0].waits]
+            return {"complete": False, "items": None, "errors": errors, "features": {}, "waits_until": waits}
+        features = {
+            one: _feature_status(plan, one, reported, live) | {"time": _time(plan, life.planner.history, one)}
+            for one in plan.tasks
+        }
+        return {
+            "complete": plan.published,
+            "items": plan.scan.items,
+            "errors": [] if plan.published else errors,
+            "features": features,
+        }
+
+    sources = {name: of_source(name) for name in life.selected}
     return {
         "output": str(output),
         "running": live.run_is_active,
         "in_slurm": live.in_slurm,
-        "sources": {
-            source.name: {
-                "complete": source.published,
-                "items": source.scan.items,
-                "errors": []
-                if source.published
-                else [e for f in folders for e in _step_errors(f, source.name)],
-                "features": {
-                    name: _feature_status(source, name, notes, live) | {"time": _time(plan, source, name)}
-                    for name in source.tasks
-                },
-            }
-            for source in plan.sources
-        },
+        "sources": sources,
     }
 
 
-def _time(plan: Plan, source: SourcePlan, name: str) -> dict[str, Any] | None:
+def _time(plan: SourcePlan, history: History, name: str) -> dict[str, Any] | None:
     feature = plan.features.get(name)
-    return timing.summarise(plan.history.timings_of(feature.recipe, source.name)) if feature else None
+    return timing.summarise(history.timings_of(feature.recipe, plan.name)) if feature else None
 
 
 def _feature_status(
-    source: SourcePlan, feature: str, notes: dict[tuple[str, str, int], Note], live: Liveness
+    source: SourcePlan, feature: str, reported: dict[tuple[str, str, int], TarStatus], live: Liveness
 ) -> dict[str, Any]:
     states: dict[str, list[Any]] = {"done": [], "running": [], "waiting": [], "failed": []}
-    stale = source.tasks[feature] | source.put_off[feature]
+    stale = source.stale(feature)
     for number in (shard.number for shard in source.scan.shards):
-        note, mark = (
-            notes.get((source.name, feature, number)),
+        last, mark = (
+            reported.get((source.name, feature, number)),
             damage_mark(source.store / feature, number),
         )
         if number not in stale:
             states["done"].append(number)
-        elif note and note.state in ("started", "failed") and (state := live.of(note)):
+        elif last and last.state in ("started", "failed") and (state := live.of(last)):
             states[state].append(number)
-        elif note and note.state in ("started", "failed"):
-            states["failed"].append(_failed(note))
+        elif last and last.state in ("started", "failed"):
+            states["failed"].append(_failed(last))
         elif mark.exists():
             states["failed"].append(
-                _failed(Note(source.name, feature, number, "failed", cause=mark.read_text()))
+                _failed(TarStatus(source.name, feature, number, "failed", cause=mark.read_text()))
             )
         else:
             states["waiting"].append(number)
@@ -113,20 +136,23 @@ def describe_status(report: dict[str, Any]) -> str:
         left = plural(report["in_slurm"], "job")
         lines.append(f"  Its last run has died, and left {left} in Slurm. The next run cancels what is left.")
     for name, source in report["sources"].items():
-        lines.append(
-            f"  {name}: {plural(source['items'], 'item')}, {'' if source['complete'] else 'not '}complete"
-        )
+        if waits := source.get("waits_until"):
+            lines.append(f"  {name}: not complete; it is planned once {' and '.join(waits)}")
+        else:
+            lines.append(
+                f"  {name}: {plural(source['items'], 'item')}, {'' if source['complete'] else 'not '}complete"
+            )
         details += source["errors"]
         for feature, states in source["features"].items():
             numbers = {state: states[state] for state in ("done", "running", "waiting")}
             numbers["failed"] = [failed["shard"] for failed in states["failed"]]
             counts = [
-                f"{len(found):,} {state} ({units.ranges(found)})" for state, found in numbers.items() if found
+                f"{len(found):,} {state} ({units.shards(found)})" for state, found in numbers.items() if found
             ]
             lines.append(f"    {feature}: {', '.join(counts)}")
             if spent := states["time"]:
                 stages = ", ".join(f"{stage} {units.span(s)}" for stage, s in spent["seconds"].items())
-                lines.append(f"      {spent['speed']:,.0f} x real time per job: {stages}")
+                lines.append(f"      {units.speed(spent['speed'])} per job: {stages}")
                 if spent["device_busy"] is not None:
                     lines.append(f"      the GPU was busy {spent['device_busy']:.0%} of the time")
                 lines.append(f"      the bottleneck is {spent['bottleneck']}: {spent['advice']}")

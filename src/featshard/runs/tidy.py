@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from featshard.cache.history import STATE_FOLDER, run_folders
+from featshard.cache.history import run_folders
 from featshard.format import commit, staging
 from featshard.util.files import digest
 
@@ -18,6 +18,10 @@ def run_prefix(output: Path) -> str:
     return f"r{digest(str(output.resolve()))[:8]}x"
 
 
+def new_run_id(output: Path) -> str:
+    return run_prefix(output) + os.urandom(3).hex()
+
+
 def remove_partials(output: Path) -> None:
     """Remove unfinished files. Jobs of a dead run that still write there can then publish nothing."""
     for store in output.glob("[!.]*/"):
@@ -25,13 +29,11 @@ def remove_partials(output: Path) -> None:
         for parent in (store, *homes):
             for scratch in parent.glob(".partial-r*/"):
                 _remove_at_once(scratch)
-        for home in homes:
-            staging.finish_promotion(home)
         commit.roll_forward(store)
         for staged in store.glob(f"[!.]*/{staging.NEXT}*/"):
             with suppress(OSError):
                 staged.rmdir()  # only if it is empty
-    for partial in (output / STATE_FOLDER).glob("*.partial"):
+    for partial in (output / staging.STATE_FOLDER).glob("*.partial"):
         partial.unlink()
 
 

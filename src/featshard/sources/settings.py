@@ -43,6 +43,7 @@ class PortionSettings(Settings, frozen=True, kw_only=True):
 class SourceSettings(Settings, frozen=True, kw_only=True):
     path: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
     root: str | None = None
+    after: Text | tuple[Text, ...] = ()  # files that other rules of the workflow make before it is read
     format: str | None = None
     columns: dict[str, str | None] = {}  # noqa: RUF012 - msgspec copies empty defaults
     allow_commands: bool = False
@@ -82,11 +83,15 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
         return PortionSettings(range=self.portion) if isinstance(self.portion, int | float) else self.portion
 
     @property
+    def awaited(self) -> tuple[str, ...]:
+        return (self.after,) if isinstance(self.after, str) else self.after
+
+    @property
     def chooses_by_recording(self) -> bool:
         return "recording" in self.where or getattr(self.portion, "by", None) == "recording"
 
     def with_paths(self, change: Callable[[str], str]) -> "SourceSettings":
-        """Return the settings with each path changed: those of `path`, `root` and `in_file`."""
+        """Return the settings with each path changed: those of `path`, `root`, `after` and `in_file`."""
 
         def condition(wanted: Any) -> Any:
             if not isinstance(wanted, dict):
@@ -100,6 +105,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
             self,
             path=paths[0] if len(paths) == 1 else paths,
             root=None if self.root is None else change(self.root),
+            after=tuple(map(change, self.awaited)),
             where={name: condition(wanted) for name, wanted in self.where.items()},
         )
 

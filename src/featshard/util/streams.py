@@ -23,6 +23,27 @@ class InlineExecutor(Executor):
         return future
 
 
+class Pool(Executor):
+    """Threads whose number can be raised while they work."""
+
+    def __init__(self, threads: int) -> None:
+        self._executors: list[Executor] = []
+        self.threads = 0
+        self.grow(threads)
+
+    def grow(self, threads: int) -> None:
+        if threads > self.threads:
+            self._executors.append(ThreadPoolExecutor(threads) if threads > 1 else InlineExecutor())
+            self.threads = threads
+
+    def submit(self, function: Callable[..., R], /, *arguments: Any, **named: Any) -> Future[R]:
+        return self._executors[-1].submit(function, *arguments, **named)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for executor in self._executors:
+            executor.shutdown(wait, cancel_futures=cancel_futures)
+
+
 def ordered_map(
     executor: Executor, function: Callable[[T], R], inputs: Iterable[T], ahead: Callable[[], int]
 ) -> Stream[R]:

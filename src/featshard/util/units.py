@@ -5,7 +5,7 @@ def size(count: float) -> str:
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if count >= factor:
             return f"{count / factor:,.1f} {unit}"
-    return f"{count / 1e3:,.0f} kB"
+    return f"{count / 1e3:,.0f} kB" if count >= 1e3 else f"{count:.0f} bytes"
 
 
 def hours(seconds: float) -> str:
@@ -21,6 +21,15 @@ def span(seconds: float) -> str:
         if seconds >= 2 * factor:
             return f"{seconds / factor:,.0f} {unit}"
     return f"{seconds:.1f} s"
+
+
+def speed(ratio: float) -> str:
+    return f"{ratio:,.0f} x real time" if ratio >= 10 else f"{ratio:.2g} x real time"
+
+
+def shards(numbers: list[int]) -> str:
+    """Write sorted numbers so that they cannot be read as a count."""
+    return f"shard{'s' * (len(numbers) > 1)} #{ranges(numbers)}"
 
 
 def ranges(numbers: list[int]) -> str:

@@ -13,20 +13,24 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+import yaml
 
 from featshard import config
 from featshard.config import file as config_file
 from featshard.errors import FeatshardError, explain
 from featshard.store import Store
-from featshard.workflow import config_copies
 from featshard.workflow.ending import PREFIX
 
 _KEPT_CHARACTERS = 1 << 20
 _SHOWN_LINES = 15
+_MAX_DEPTH = 32
 _PROGRAM = f"""
 import sys
 from featshard.cli import main
@@ -38,10 +42,14 @@ main(sys.argv[2:])
 
 def run(given: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str]) -> dict[str, Store]:
     try:
-        with _config_file(given) as path:
-            settings = config.parse(config_file.load(path), config_copies.original(path))
-            folders = {name: settings.output / name for name in settings.sources}
-            _run_command(["run", str(path), *arguments])
+        path = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else None
+        values = config_file.load(path) if path else _plain(given)
+        settings = config.parse(values, path)
+        folders = {name: settings.output / name for name in settings.sources}
+        with TemporaryFile() as copy:
+            copy.write(b"" if path else yaml.safe_dump(values, sort_keys=False).encode())
+            copy.seek(0)
+            _run_command(["run", str(path or "-"), *arguments], copy)
     except OSError as error:
         raise FeatshardError(explain(error)) from None
     return {name: Store(folder) for name, folder in folders.items() if (folder / "dataset.yaml").exists()}
@@ -76,21 +84,35 @@ def stop_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-@contextmanager
-def _config_file(given: object) -> Iterator[Path]:
-    if isinstance(given, str | os.PathLike):
-        yield Path(given).expanduser().absolute()
-    else:
-        with config_copies.of_values(given) as path:
-            yield path
+def _plain(value: object, depth: int = 0) -> Any:
+    """Return a config that was given in code as YAML can hold it."""
+    if depth > _MAX_DEPTH:
+        raise FeatshardError(f"config: it nests deeper than {_MAX_DEPTH} levels. Use plain values.")
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, Sequence | set | frozenset):
+        return [_plain(inner, depth + 1) for inner in value]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    try:
+        return _plain(msgspec.to_builtins(value), depth + 1)
+    except TypeError:
+        raise FeatshardError(
+            f"config: {value!r} is no text, number, path, list or dict. "
+            "Jobs run in other processes, so give an extractor of your own as `file.py:Class`."
+        ) from None
 
 
-def _run_command(words: Sequence[str]) -> None:
+def _run_command(words: Sequence[str], given: IO[bytes]) -> None:
     command = [sys.executable, "-u", "-c", _PROGRAM, str(os.getpid()), *words]
     with subprocess.Popen(
         command,
         env=_environment(),
-        stdin=subprocess.DEVNULL,
+        stdin=given,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as child:

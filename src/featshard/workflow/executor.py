@@ -4,60 +4,11 @@ Jobs of a workflow that imports this one are left as Snakemake treats them.
 """
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 
-from featshard.cache.history import Note
-from featshard.runs.orders import LINKS, Run
-from featshard.runs.slurm_queue import job_name
-
-Job = Any  # Snakemake's
-
-
-@dataclass
-class Submissions:
-    """What became of one run's jobs on the cluster."""
-
-    run: Run
-    say: Callable[[str], None]
-    endings: list[str] = field(default_factory=list)  # of the jobs that were given up
-    refusal: str = ""
-    accepted_rules: set[str] = field(default_factory=set)
-
-    def name(self, job: Job) -> str:
-        return job_name(Path(job.log[0] if job.log else job.output[0]).relative_to(LINKS, self.run.id))
-
-    def unmade(self, job: Job) -> list[Note | None]:
-        """Return the job's note on each tar that it has still to make, or None where it has left none."""
-        names = job.wildcards_dict
-        if "job" not in names:  # it makes no tars
-            return []
-        source, log = names["source"], str(Path(job.log[0]).resolve())
-        shards = self.run.orders.sources[source].jobs[names["feature"]][names["job"]].shards
-        notes = (self.run.read_note(source, o.feature, n) for n, orders in shards.items() for o in orders)
-        return [
-            note if note and (note.log == log or note.final) else None  # a comparison may have written it
-            for note in notes
-            if not (note and (note.state == "done" or (note.state == "different" and note.log == log)))
-        ]
-
-    def is_futile(self, job: Job) -> bool:
-        """Say whether the job failed on nothing but bad input, which another try would meet again."""
-        if Path(job.output[0]).with_suffix(".final").exists():
-            return True
-        unmade = self.unmade(job)
-        return bool(unmade) and all(note and note.final for note in unmade)
-
-
-WATCHED: dict[str, Submissions] = {}  # by the run's id
-
-
-def submissions_of(job: Job) -> Submissions | None:
-    return None if job.is_group() else WATCHED.get(job.wildcards_dict.get("run"))
+from featshard.workflow.submissions import Job, Submissions, submissions_of
 
 
 class Supervised(RemoteExecutor):

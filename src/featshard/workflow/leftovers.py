@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from featshard.runs.orders import LINKS
+from featshard.runs.run import LINKS
 from featshard.runs.tidy import run_prefix
 
 _SNAKEMAKE = Path(".snakemake")
@@ -34,7 +34,7 @@ def remove(output: Path) -> None:
 
     for path in [*_SNAKEMAKE.glob("locks/*"), *_SNAKEMAKE.glob("scripts/*")]:
         with suppress(OSError), path.open("rb") as file:
-            if start in file.read(1 << 20):
+            if start in file.read():
                 path.unlink()
 
 

@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 
 import psutil
-from snakemake.scheduling.job_scheduler import JobScheduler
 
 _ECHO_SECONDS = 5  # a closing terminal sends its signal twice, and the second must not break off the first
 _SCRIPTS = ".snakemake/scripts/"
@@ -30,7 +29,6 @@ class Stop:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._interrupt)
-        JobScheduler.exit_gracefully = self._interrupt  # the handler that it is about to set for SIGTERM
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._asked_at is not None and time.monotonic() - self._asked_at < _ECHO_SECONDS:

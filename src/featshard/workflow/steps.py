@@ -1,4 +1,4 @@
-"""What each rule runs. A step writes its receipt when it succeeds, and exits with 1 when it does not.
+"""What each rule's script runs. A step writes its receipt if it succeeds, and else exits with 1.
 
 Each is a process of its own, so it imports only what it needs.
 """
@@ -8,108 +8,135 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from featshard.errors import FeatshardError, explain
-from featshard.format.validation import Validation
-from featshard.runs import gpus, lock, process
-from featshard.runs.orders import Run
+from featshard.util import process
 
+if TYPE_CHECKING:
+    from featshard.runs.run import Run
+
+Job = Any  # the object `snakemake` of a script
 log = logging.getLogger("featshard")
 
 
 @contextmanager
-def _step(run_id: str, receipt: str, log_file: str) -> Iterator[Run]:
+def _step(job: Job) -> Iterator["Run"]:
+    process.begin_start_up()
+    from featshard.runs import lock
+    from featshard.runs.run import Run
+
+    receipt = Path(job.output[0])
     logging.raiseExceptions = False  # a full disk must not bury its own message in tracebacks
     log.setLevel(logging.DEBUG)
     log.propagate = False
-    log.addHandler(terminal := logging.StreamHandler())
-    terminal.setLevel(logging.ERROR)  # the run shows progress and warnings itself
+    # On Slurm this goes into the job's own log. On one machine, the run's last words say the same.
+    log.addHandler(
+        errors := logging.StreamHandler() if "SLURM_JOB_ID" in os.environ else logging.NullHandler()
+    )
+    errors.setLevel(logging.ERROR)
     try:
-        run = Run.load(run_id)
-        log.addHandler(handler := logging.FileHandler(log_file, encoding="utf-8"))
+        run = Run.linked(job.wildcards.run)
+        log.addHandler(handler := logging.FileHandler(job.log[0], encoding="utf-8"))
         assert handler.stream
         lock.mark_as_in_use(handler.stream.fileno())
         yield run
-        Path(receipt).touch()
+        receipt.touch()
         gc.freeze()  # spares the collections at exit
     except (FeatshardError, OSError) as error:
         log.error("%s", explain(error))
         with suppress(OSError):
-            Path(receipt).with_suffix(".error").write_text(explain(error), encoding="utf-8")
+            receipt.with_suffix(".error").write_text(explain(error), encoding="utf-8")
             if isinstance(error, FeatshardError):  # another try would meet it again
-                Path(receipt).with_suffix(".final").touch()
+                receipt.with_suffix(".final").touch()
         sys.exit(1)
 
 
-def manifest(run_id: str, source: str, *, receipt: str, log_file: str) -> None:
-    from featshard.runs.host import store_manifest
+def plan(job: Job) -> None:
+    with _step(job) as run:
+        from featshard.runs.planning import plan_as_job
 
-    with _step(run_id, receipt, log_file) as run:
-        store_manifest(run, source)
-
-
-def fetch_model(run_id: str, feature: str, *, receipt: str, log_file: str) -> None:
-    from featshard.runs.host import fetch
-
-    with _step(run_id, receipt, log_file) as run:
-        fetch(run, feature)
+        process.end_start_up()
+        plan_as_job(run, job.wildcards.source, int(job.wildcards.get("round", 0)))
 
 
-def extract(
-    run_id: str, source: str, feature: str, job: str, *, threads: int, receipt: str, log_file: str
-) -> None:
-    from featshard.runs.worker import Worker
+def fetch_model(job: Job) -> None:
+    with _step(job) as run:
+        from featshard.runs.stages import fetch
 
-    with _step(run_id, receipt, log_file) as run:
-        process.begin_start_up()
-        orders = run.orders.sources[source].jobs[feature][job]
-        if orders.rule == "extract_gpu":
-            _claim_gpu(run)
-        worker = Worker(run, source, orders, threads, Path(log_file))
+        fetch(run, job.wildcards.source, job.wildcards.feature)
+
+
+def extract(job: Job) -> None:
+    with _step(job) as run:
+        from featshard.extraction import gpus
+        from featshard.extraction.job import Allocation, run_job
+        from featshard.extraction.reporting import Reporter
+
+        plan, target = run.planned(job.wildcards.source)
+        spec = plan.jobs[job.wildcards.feature][job.wildcards.job]
+        given = Allocation(job.threads, _memory(job), True, None, str(Path(job.log[0]).resolve()))
+        given.started = time.perf_counter() - process.age()
+        if spec.rule == "extract_gpu":
+            # Between its calls, OpenMP would spin on the cores that the decoders need.
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+            if plan.local_gpus:
+                given.turn = gpus.Turn(plan.local_gpus, run.folder)
+                given.cores = spec.threads if job.threads == gpus.cores_to_book(spec.threads) else job.threads
 
         def stop(number: int, frame: object) -> None:
-            worker.stopped()
+            process.kill_workers()
+            Reporter(spec, target, given.log_file).stopped()
             os._exit(128 + number)  # at once: a thread may be deep in a long batch
 
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
         process.keep_freed_memory()
-        if not worker.make_tars(process.age()):
+        if not run_job(spec, target, given):
             sys.exit(1)
 
 
-def fit(run_id: str, feature: str, *, threads: int, receipt: str, log_file: str) -> None:
-    from featshard.runs.fitting import fit_centroids
+def _memory(job: Job) -> int | None:
+    megabytes = job.resources.get("mem_mb_per_cpu", 0) * job.threads or job.resources.get("mem_mb")
+    return megabytes << 20 if isinstance(megabytes, int) else None
 
-    with _step(run_id, receipt, log_file) as run:
-        process.begin_start_up()
-        if run.orders.fits[feature].rule == "fit_gpu":
-            _claim_gpu(run)
+
+def fit(job: Job) -> None:
+    with _step(job) as run:
+        from featshard.extraction import gpus
+        from featshard.kmeans.job import fit_centroids
+
+        plan, target = run.planned(job.wildcards.source)
+        spec, turn = plan.fits[job.wildcards.feature], gpus.Turn(plan.local_gpus, run.folder)
+        if spec.rule == "fit_gpu" and plan.local_gpus:
+            turn.queue()
+            turn.wait()
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # at once, and with no traceback
         process.keep_freed_memory()
-        fit_centroids(run, feature, threads)
+        fit_centroids(target, job.wildcards.feature, job.threads, spec.rule == "fit_gpu", spec.needs.stored)
 
 
-def _claim_gpu(run: Run) -> None:
-    """Call it before a user's code can start CUDA."""
-    if run.orders.local_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.claim(run.orders.local_gpus, run.folder)
+def validate(job: Job) -> None:
+    with _step(job) as run:
+        import msgspec
+
+        from featshard.runs.stages import validate_source
+
+        process.end_start_up()
+        Path(job.output[0]).write_bytes(msgspec.json.encode(validate_source(run, job.wildcards.source)))
 
 
-def validate(run_id: str, source: str, *, receipt: str, log_file: str) -> None:
-    from featshard.runs.host import validate_source
+def index(job: Job) -> None:
+    with _step(job) as run:
+        import msgspec
 
-    with _step(run_id, receipt, log_file) as run:
-        Path(receipt).write_bytes(msgspec.json.encode(validate_source(run, source)))
+        from featshard.format.validation import Validation
+        from featshard.runs.stages import publish_store
 
-
-def index(run_id: str, source: str, *, validation: str, receipt: str, log_file: str) -> None:
-    from featshard.runs.host import publish_store
-
-    with _step(run_id, receipt, log_file) as run:
-        publish_store(run, source, msgspec.json.decode(Path(validation).read_bytes(), type=Validation | None))
+        process.end_start_up()
+        validation = msgspec.json.decode(Path(job.input[0]).read_bytes(), type=Validation | None)
+        publish_store(run, job.wildcards.source, validation)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import snakemake_executor_plugin_slurm as plugin
 
 from featshard.runs import slurm_queue
 from featshard.runs.slurm_queue import SlurmJob
-from featshard.workflow.executor import WATCHED, Job, Submissions, Supervised, submissions_of
+from featshard.workflow.executor import Supervised
 from featshard.workflow.slurm import refusals, requests, states
+from featshard.workflow.submissions import WATCHED, Job, Submissions, submissions_of
 
 _TRIES_WHILE_BUSY = 5
 _LONGEST_PAUSE = 6  # times `seconds-between-status-checks`
@@ -60,13 +61,13 @@ class SlurmExecutor(Supervised, plugin.Executor):
 
     def report_job_submission(self, job_info: Any, register_job: bool = True) -> None:
         self._changed_at = time.monotonic()
-        self._queued.add(job_info.job)
+        self._queued.update([job_info.job] if submissions_of(job_info.job) else [])
         super().report_job_submission(job_info, register_job)
 
     def handle_refusal(self, ours: Submissions, job: Job, words: str) -> None:
         words = refusals.slurms_words(words)
         may_pass = refusals.QUEUE_IS_FULL.search(words) or refusals.IS_BUSY.search(words)
-        if may_pass and not self.array_jobs:
+        if may_pass:
             self._refused_for = words  # `run_job` tries again
         else:
             self._refuse(job, words)
@@ -91,6 +92,10 @@ class SlurmExecutor(Supervised, plugin.Executor):
 
     async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         """Replaces the plugin's, which waits for ever on a job that is cancelled, or preempted for good."""
+        if others := [info for info in active_jobs if not submissions_of(info.job)]:
+            async for info in super().check_active_jobs(others):
+                yield info
+        active_jobs = [info for info in active_jobs if submissions_of(info.job)]
         for cluster in {_cluster(info.job) for info in active_jobs}:
             infos = {info.external_jobid: info for info in active_jobs if _cluster(info.job) == cluster}
             known = self._states.read(cluster, infos)
@@ -109,11 +114,11 @@ class SlurmExecutor(Supervised, plugin.Executor):
 
     def _settle(self, info: Any, found: SlurmJob) -> bool:
         """Report a job that has ended or will never start, and say whether it was one."""
-        job, log, ours = info.job, Path(info.aux["slurm_logfile"]), submissions_of(info.job)
+        job, log, ours = info.job, Path(info.aux["slurm_logfile"]), WATCHED[info.job.wildcards.run]
         if found.state in ("RUNNING", "COMPLETED"):
             self._rules_that_ran.add(job.rule.name)
         if not states.has_ended(found):
-            return ours is not None and self._give_up_waiting(ours, job, found)
+            return self._give_up_waiting(ours, job, found)
         self._queued.discard(job)
         if found.state == "NODE_FAIL" and found.nodes:
             self._failed_nodes.add(found.nodes)
@@ -123,8 +128,6 @@ class SlurmExecutor(Supervised, plugin.Executor):
                 with suppress(OSError):
                     log.unlink()
             self.report_job_success(info)
-        elif ours is None:
-            self.report_job_error(info, f"Slurm job {found.id} ended as {found.state}. ", aux_logs=[str(log)])
         else:
             self.print_job_error(info, f"Slurm job {found.id} ended as {found.state}. ", aux_logs=[str(log)])
             self._after_failure(ours, job, found, log)
@@ -186,8 +189,11 @@ class SlurmExecutor(Supervised, plugin.Executor):
         for ours in WATCHED.values():
             slurm_queue.cancel(slurm_queue.live_jobs(ours.run.folder) or ())
 
-    def cancel_jobs(self, active_jobs: Iterable[Any]) -> None:
-        slurm_queue.cancel(SlurmJob(_cluster(info.job), info.external_jobid, "") for info in active_jobs)
+    def cancel_jobs(self, active_jobs: list[Any]) -> None:
+        ours = [info for info in active_jobs if submissions_of(info.job)]
+        slurm_queue.cancel(SlurmJob(_cluster(info.job), info.external_jobid, "") for info in ours)
+        if others := [info for info in active_jobs if not submissions_of(info.job)]:
+            super().cancel_jobs(others)
 
 
 def _cluster(job: Job) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from featshard.workflow.executor import Job
+from featshard.workflow.submissions import Job
 
 # sbatch's errors that pass with time.
 QUEUE_IS_FULL = re.compile(r"MaxSubmitJob|GrpSubmitJob")

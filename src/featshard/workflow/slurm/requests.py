@@ -10,7 +10,7 @@ from snakemake.iocontainers import ResourceList
 
 from featshard.runs import slurm_queue
 from featshard.runs.slurm_queue import SlurmJob
-from featshard.workflow.executor import Job
+from featshard.workflow.submissions import Job
 
 Lack = Literal["memory", "time"]
 _LACK_OF: dict[str, Lack] = {"mem_mb": "memory", "mem_mb_per_cpu": "memory", "runtime": "time"}

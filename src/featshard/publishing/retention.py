@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from featshard.cache.catalog import place_hash, shelves_of
-from featshard.cache.contents import contents_of
+from featshard.cache.catalog import place_hash, tar_folders
+from featshard.cache.upgrade import contents_of
 from featshard.config import Config
 from featshard.errors import ShardError
 from featshard.format import staging
@@ -37,13 +37,13 @@ def sweep(output: Path, keep_days: float, *, stores_changed: bool) -> None:
     """Call it after a run that succeeded: while one is unfinished, kept tars may be all that it has."""
     limit = time.time() - keep_days * _DAY
     remove([path for path in kept_files(output) if not keep_days or path.stat().st_mtime < limit])
-    shelves = shelves_of(output) if stores_changed and kept_files(output) else []
-    for kept in (shelf for shelf in shelves if shelf.store is None):
+    folders = tar_folders(output) if stores_changed and kept_files(output) else []
+    for kept in (folder for folder in folders if folder.store is None):
         public = [
-            shelf.tars()
-            for shelf in shelves
-            if shelf.recipe == kept.recipe and shelf.folder.parent == shelf.store
-            if Publication(shelf.folder.parent).lists(shelf.folder.name)
+            folder.tars()
+            for folder in folders
+            if folder.recipe == kept.recipe and folder.path.parent == folder.store
+            if Publication(folder.path.parent).lists(folder.path.name)
         ]
         if public:
             remove(list(_covered(kept.tars(), [path for tars in public for path in tars], output)))

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import time
 from contextlib import suppress
 from os import sysconf
@@ -39,3 +40,11 @@ def age() -> float:
     except OSError:
         return 0.0
     return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / sysconf("SC_CLK_TCK")
+
+
+def kill_workers() -> None:
+    """End the processes that `multiprocessing` has started here, and wait until they can write no more."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for child in multiprocessing.active_children():
+            child.kill()
+            child.join()

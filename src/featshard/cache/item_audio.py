@@ -6,12 +6,25 @@ from featshard import audio
 from featshard.audio import Audio
 from featshard.extractors.base import Example
 from featshard.features.feature import Feature, column
+from featshard.format.tar import Entry
 from featshard.items import Item
 from featshard.util.files import checksum
 
 
-class Decoding:
+class ItemAudio:
     """Its methods raise ItemError where the audio is at fault."""
+
+    __slots__ = (
+        "_contents",
+        "_fault",
+        "_item",
+        "_levels",
+        "_resampled",
+        "_root",
+        "_sound",
+        "_sources",
+        "known_duration",
+    )
 
     def __init__(self, item: Item, root: str) -> None:
         self._item, self._root = item, root
@@ -20,10 +33,26 @@ class Decoding:
         self._resampled: dict[int, np.ndarray] = {}
         self._contents: dict[bool, int] = {}
         self._levels: tuple[float, float] | None = None
+        self._fault: Exception | None = None
         self.known_duration: float | None = None
+
+    @property
+    def is_decoded(self) -> bool:
+        return self._sound is not None
+
+    def decode(self, feature: Feature) -> float:
+        """Decode now, and return the seconds. A fault is raised by the call that needs the samples."""
+        try:
+            return sum([sound.duration for sound in self.sounds(feature)])
+        except Exception as error:
+            self._fault = error
+            return 0.0
 
     def sounds(self, feature: Feature) -> list[Audio]:
         """Return the item's audio or, for a feature that reads those, the sources of its mixture."""
+        if self._fault:
+            fault, self._fault = self._fault, None
+            raise fault
         if self._reads_sources(feature):
             if self._sources is None:
                 self._sources = [audio.load(part.item, self._root) for part in self._item.sources or ()]
@@ -39,10 +68,18 @@ class Decoding:
         return self.known_duration
 
     def levels(self, feature: Feature) -> tuple[float, float] | None:
-        if self._reads_sources(feature) or self._sound is None:
+        if not feature.reads_audio or self._reads_sources(feature):
             return None
-        self._levels = self._levels or self._sound.levels()
+        if self._levels is None and self._sound:
+            self._levels = self._sound.levels()
         return self._levels
+
+    def learn_from(self, entry: Entry) -> None:
+        """Take what a stored array's entry says of this audio, which may spare its decoding."""
+        self.known_duration, self._levels = (
+            self.known_duration or entry.duration,
+            self._levels or entry.levels,
+        )
 
     def content(self, feature: Feature) -> int:
         """Return a checksum of the samples, and of all else that the feature reads."""
@@ -69,4 +106,4 @@ class Decoding:
         self._sound, self._sources, self._resampled = None, None, {}
 
     def _reads_sources(self, feature: Feature) -> bool:
-        return bool(self._item.sources) and any(other.input.per_source for other in feature.lineage())
+        return bool(self._item.sources) and feature.reads_sources

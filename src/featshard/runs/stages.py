@@ -1,0 +1,48 @@
+"""What the steps round the extraction jobs do: fetch a model before them, validate and publish after them."""
+
+import logging
+from functools import partial
+
+from featshard.cache import history
+from featshard.cache.history import TarStatus
+from featshard.extraction import reporting
+from featshard.extraction.writer import Validated
+from featshard.features import hub
+from featshard.format.validation import Validation
+from featshard.publishing import index, validate
+from featshard.runs.run import Run
+
+log = logging.getLogger("featshard")
+
+
+def fetch(run: Run, source: str, name: str) -> None:
+    plan = run.plan(source)
+    if plan and (feature := plan.features[name]).model:
+        hub.fetch(feature.model, tokenizer=feature.input.text, adapter=feature.settings.get("adapter"))
+        log.info("%s: %s at revision %s", name, feature.model.name, feature.model.revision)
+
+
+def validate_source(run: Run, source: str) -> Validation | None:
+    """Return None where finished features must wait for the others to be published."""
+    plan, target = run.planned(source)
+
+    def on_reread(feature: str, shard: int, tar: Validated) -> None:
+        log.info("%s/%s/%06d: reread and validated", source, feature, shard)
+        status = history.read_status(run.folder, source, feature, shard)
+        status = status or TarStatus(source, feature, shard, "done", was_there=True)
+        history.write_status(run.folder, reporting.done(status, tar))
+
+    features = [plan.features[name] for name in plan.to_publish]
+    was_reread = partial(history.load_history(run.output).was_reread, source)
+    try:
+        return validate.validate(target, features, plan.held, plan.max_skipped, was_reread, on_reread)
+    except validate.OutOfStep as error:
+        warning = f"{source} is not published until {', '.join(plan.held)} can be: {error}."
+        (run.source_folder(source) / "validate.warning").write_text(warning, encoding="utf-8")
+        return None
+
+
+def publish_store(run: Run, source: str, validation: Validation | None) -> None:
+    plan, target = run.planned(source)
+    if validation:
+        index.publish(target, [plan.features[name] for name in plan.to_publish], validation)
