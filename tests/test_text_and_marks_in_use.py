@@ -16,7 +16,6 @@ from featshard.inspection import plots, summary
 from featshard.inspection.report import write_report
 from featshard.inspection.verify import verify
 
-pytestmark = pytest.mark.xfail(reason="a user's class cannot say `gives` yet", strict=True)
 TEXTS = ["<script>alert(1)</script> & $\\frac$", "", "é", "x", "naïve\n日本語 text", "0 1 2 3 4 5 6 7 8"]
 CODE = """
 class Words:

@@ -15,7 +15,6 @@ from featshard.config.paths import find_input
 from featshard.errors import FeatshardError, suggest
 from featshard.extractors import user_code
 from featshard.extractors.custom import CustomSettings, declared_arrays
-from featshard.extractors.kmeans import RUNS, KmeansSettings
 from featshard.extractors.per_source import FEATS, OFFSETS
 from featshard.format.encodings import Dtype
 from featshard.format.metadata import BASE_COLUMNS
@@ -99,19 +98,22 @@ def _with_parts(name: str, feature: FeatureConfig) -> dict[str, FeatureConfig]:
     """Each of an extractor's several arrays is a feature, `NAME_PART`."""
     own, common = feature.own, feature.common
     plain = structs.replace(common, dtype=None, encoding="npy", tick_power=_TICK_POWER)
-    if isinstance(own, KmeansSettings) and own.dedup:
-        return {name: feature, f"{name}_{RUNS}": FeatureConfig(plain, own, name, part=RUNS)}
+    if not isinstance(own, CustomSettings):
+        further = extractors.find(common.extractor).parts(own)
+        return {name: feature} | {
+            f"{name}_{one}": FeatureConfig(plain, own, name, part=one) for one in further
+        }
     try:
-        arrays = (
-            declared_arrays(user_code.load_class(own.target)[0]) if isinstance(own, CustomSettings) else {}
-        )
+        arrays = declared_arrays(user_code.load_class(own.target)[0])
     except FeatshardError as error:
         raise FeatshardError(f"`features.{name}`: {error}") from None
     if arrays and common.source_feats:
         raise FeatshardError(f"`features.{name}`: `source_feats` needs a class that returns one array.")
     parts = {}
     for part, array in arrays.items():
-        stored = structs.replace(plain, dtype=array.dtype) if array.dtype else common
+        stored = (
+            structs.replace(plain, dtype=array.dtype) if array.dtype or array.gives != "array" else common
+        )
         parts[f"{name}_{part}"] = replace(feature, common=stored, part_of=name, part=part)
     return parts or {name: feature}
 

@@ -134,9 +134,10 @@ def _take(batch: Batch, feature: Feature, row: Row, found: Found, key: int, cont
     else:
         stamp, duration, content = row.stamp, row.audio.duration(), key
     entry = Entry(row.item.id, key, stamp, duration, old.shape, old.warnings, old.levels)
-    if recipe != feature.recipe:
-        storage = feature.convertible[recipe]
+    if recipe != feature.recipe or (feature.kind == "marks" and duration < old.duration):
+        storage = feature.convertible.get(recipe, feature.storage)
         array = feature.encoding_of(storage).parse(data, np.dtype(storage.dtype))
+        array = encodings.unpack(array, feature.kind)
         _encode(batch, feature, row, (entry, content), (array, None), computed=False)
     else:
         sums = (
@@ -237,6 +238,8 @@ def _encode(
 ) -> None:
     array, sums = result
     try:
+        if feature.kind != "array":
+            array = encodings.pack(array, feature.kind, pending[0].duration)
         stored = encodings.converted(array, feature.dtype)
         if sums is None and feature.has_moments:
             sums = feature.sums(stored)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from featshard.cache.target import Target
 from featshard.cache.timing import Timing
 from featshard.errors import FeatshardError, Problems, ShardError
 from featshard.features.feature import Feature, with_inputs
-from featshard.format import moments, staging
+from featshard.format import encodings, moments, staging
 from featshard.format.fetch import LocalFile
 from featshard.format.reread import reread_items, runs
 from featshard.format.tar import Skip, Summary, Tar, stamps_digest, tar_path
@@ -60,9 +60,10 @@ class Member(NamedTuple):
     sums: moments.Sums | None
     computed: bool
 
-    def array(self, feature: Feature) -> np.ndarray:
-        """Return the values as a reader would get them."""
-        return feature.encoding.parse(b"".join(self.wrapped.buffers[1:-1]), np.dtype(feature.dtype))
+    def array(self, feature: Feature) -> Any:
+        """Return the array, str or marks as a reader would get them."""
+        stored = feature.encoding.parse(b"".join(self.wrapped.buffers[1:-1]), np.dtype(feature.dtype))
+        return encodings.unpack(stored, feature.kind)
 
 
 class ShardWriter:

@@ -55,7 +55,7 @@ class Example:
     sources: Sequence[Audio] = ()  # of a mixture
     text: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    arrays: list[np.ndarray] = field(default_factory=list)  # of the features that `from` names
+    arrays: list[Any] = field(default_factory=list)  # of the features in `from`: each an array, str or marks
     warnings: list[str] = field(default_factory=list)  # an extractor may add to them
     resampled: dict[int, np.ndarray] = field(default_factory=dict)
     channels: int | None = None  # of `channel: all`. The engine splits them, so an extractor sees one.
@@ -75,7 +75,7 @@ class Example:
 class Computed(NamedTuple):
     """One feature's arrays for a batch."""
 
-    arrays: list[np.ndarray]
+    arrays: list[Any]  # or strs, or lists of marks, as the `Output` says
     # Of each array in its stored type, where the device took them. Finite sums prove finite values.
     sums: list[Sums | None] | None = None
 
@@ -100,6 +100,14 @@ class Extractor:
 
     def __init__(self, settings: Any, context: Context) -> None:
         """Work out the attributes above, from the model's config files but not its weights."""
+
+    @classmethod
+    def parts(cls, settings: Any) -> tuple[str, ...]:
+        """Name what it gives beside its own feature. Each is a feature NAME_PART, built with `context.part`.
+
+        The part belongs in the `fingerprint`. With `shares` and `join`, one pass computes them all.
+        """
+        return ()
 
     def join(self, other: Self) -> None:
         """Compute `other`'s arrays too. This comes before `load`, and `other` is never loaded."""
@@ -141,8 +149,8 @@ class Extractor:
         """Return what an input counts in a batch's budget."""
         return len(value) / (self.input.sample_rate or _CHARACTERS_PER_SECOND)
 
-    def __call__(self, values: Sequence[Any]) -> list[np.ndarray]:
-        """Return one array per input, in order, each as if it were computed alone."""
+    def __call__(self, values: Sequence[Any]) -> list[Any]:
+        """Return one array, str or list of marks per input, in order, each as if it were computed alone."""
         raise NotImplementedError
 
     def start(self, values: Sequence[Any]) -> Wait:

@@ -1,20 +1,22 @@
 """A user's extractor, named as `module:Class`. See docs/extractors.md."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, get_args
 
 import numpy as np
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta, UnsetType, structs
 
 from featshard.errors import FeatshardError
 from featshard.extractors import user_code
 from featshard.extractors.base import Computed, Context, Example, Extractor, Wait
-from featshard.extractors.records import Clock, Input, Output, Resources
-from featshard.format.encodings import Dtype
+from featshard.extractors.records import MARKS, TEXT, Clock, Input, Output, Resources
+from featshard.format.encodings import Dtype, Kind
 from featshard.util.files import digest
 from featshard.util.settings import Settings, parse
 
 _ARRAY = "from"  # in a list of inputs: the array of the feature that `from` names
+_KINDS: dict[str, Kind] = {name: name for name in get_args(Kind)}
 _FRAMES_PER_SECOND = 50  # a guess, for the budget of a batch of arrays
 
 
@@ -28,6 +30,7 @@ class CustomSettings(Settings, frozen=True, kw_only=True):
 class Declared(Settings, frozen=True, kw_only=True):
     """One of the arrays that a class `returns`. What is not set here is the class's."""
 
+    gives: Kind | None = None
     dtype: Dtype | None = None
     frame_shift: Annotated[float, Meta(gt=0)] | UnsetType | None = UNSET
     pad_value: float | UnsetType = UNSET
@@ -40,9 +43,15 @@ def declared_arrays(kind: type) -> dict[str, Declared]:
     if not isinstance(given, Mapping | list | tuple):
         return {}
     arrays = given if isinstance(given, Mapping) else {str(name): {} for name in given}
-    return {
+    declared = {
         str(name): parse(Declared, own, f"{kind.__name__}.returns.{name}") for name, own in arrays.items()
     }
+    return {name: structs.replace(one, gives=one.gives or _gives(kind)) for name, one in declared.items()}
+
+
+def _gives(user: object) -> Kind:
+    gives = getattr(user, "gives", None)
+    return "array" if not isinstance(gives, str) else _KINDS.get(gives, "array")
 
 
 class Custom(Extractor):
@@ -77,10 +86,12 @@ class Custom(Extractor):
             text="text" in self._reads,
             columns=tuple(name for name in self._reads if name not in ("audio", "text", _ARRAY)),
             arrays=len(context.inputs),
+            kinds=get_args(Kind),
         )
-        self.output = Output(
+        self._kind = self._declared.gives or _gives(user)
+        self.output = {"text": TEXT, "marks": MARKS}.get(self._kind) or Output(
             frame_shape=None,
-            clock=self._clock(context.upstream),
+            clock=self._clock(context.inputs),
             dtypes=get_args(Dtype),
             pad_value=float(self._stated("pad_value", 0.0)),
             allow_nan=bool(self._stated("allow_nan", False)),
@@ -99,11 +110,12 @@ class Custom(Extractor):
     @property
     def _is_counted(self) -> bool:
         """`num_frames` is that of the class's own `frame_shift`."""
-        return hasattr(self._user, "num_frames") and self._declared.frame_shift is UNSET
+        is_array = self._kind == "array"
+        return is_array and hasattr(self._user, "num_frames") and self._declared.frame_shift is UNSET
 
-    def _clock(self, upstream: Extractor | None) -> Clock | None:
-        inherited = upstream and (upstream.output.clock or upstream.input).sample_rate
-        rate = self.input.sample_rate or inherited
+    def _clock(self, inputs: Sequence[Extractor]) -> Clock | None:
+        inherited = ((other.output.clock or other.input).sample_rate for other in inputs)
+        rate = self.input.sample_rate or next(filter(None, inherited), None)
         if not (rate and (shift := self._stated("frame_shift"))):
             return None
         hop = float(shift) * rate
@@ -126,7 +138,8 @@ class Custom(Extractor):
         given = {**example.columns, "text": example.text}
         if self.input.sample_rate:
             given["audio"] = super().prepare(example).copy()
-        return [*map(np.array, example.arrays), *(given[name] for name in self._reads[self.input.arrays :])]
+        inputs = (np.array(value) if isinstance(value, np.ndarray) else value for value in example.arrays)
+        return [*inputs, *(given[name] for name in self._reads[self.input.arrays :])]
 
     def seconds(self, values: list[Any]) -> float:
         for name in ("audio", "text"):
@@ -134,14 +147,16 @@ class Custom(Extractor):
                 return super().seconds(values[self._reads.index(name)])
         return len(np.atleast_1d(values[0])) / _FRAMES_PER_SECOND
 
-    def __call__(self, inputs: Sequence[list[Any]]) -> list[np.ndarray]:
+    def __call__(self, inputs: Sequence[list[Any]]) -> list[Any]:
         return self.start(inputs)()[0].arrays
 
     def start(self, inputs: Sequence[list[Any]]) -> Wait:
         lists = [list(values) for values in zip(*inputs, strict=True)]
         lengths = list(map(len, lists[self._reads.index("audio")])) if self.input.sample_rate else []
-        if isinstance(returned := self._user(*lists), Mapping):
-            raise TypeError("it returned one dict; return a list, with a result for each input")
+        if isinstance(returned := self._user(*lists), Mapping | str):
+            raise TypeError(
+                f"it returned one {type(returned).__name__}; return a list, with a result for each input"
+            )
         rows = [[member._array_in(value) for member in self._members] for value in returned]
         if len(rows) != len(inputs):
             raise ValueError(f"it returned {len(rows)} arrays for {len(inputs)} inputs")
@@ -152,14 +167,15 @@ class Custom(Extractor):
         computed = [Computed(list(arrays)) for arrays in zip(*rows, strict=True)]
         return lambda: computed
 
-    def _array_in(self, value: Any) -> np.ndarray:
+    def _array_in(self, value: Any) -> Any:
         names = list(value) if isinstance(value, Mapping) else None
         if names is not None and not self._part:
             raise TypeError(f"it returned a dict; give the class the attribute `returns = {names}`")
         if self._part and self._part not in (names or ()):
             found = type(value).__name__ if names is None else f"the keys {names}"
             raise TypeError(f"it returned {found}, where `returns` asks for a dict with {self._part!r}")
-        return _as_array(value[self._part] if self._part else value)
+        value = value[self._part] if self._part else value
+        return _as_array(value) if self._kind == "array" else copy.deepcopy(value)
 
 
 def _inputs_of(user: object, derived: int) -> list[str]:
@@ -177,5 +193,6 @@ def _as_array(value: Any) -> np.ndarray:
         value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
     array = np.array(value)  # a copy: the user's code may reuse its buffer
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"it returned {array.dtype} values, not real numbers")
+        way_out = 'for a str, set `gives = "text"`, and for time marks, `gives = "marks"`'
+        raise TypeError(f"it returned {array.dtype} values, not real numbers; {way_out}")
     return array

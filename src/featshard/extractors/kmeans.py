@@ -53,6 +53,10 @@ class Kmeans(Extractor):
     input = Input(arrays=1)
     resources = ITEMWISE
 
+    @classmethod
+    def parts(cls, settings: KmeansSettings) -> tuple[str, ...]:
+        return (RUNS,) if settings.dedup else ()
+
     def __init__(self, settings: KmeansSettings, context: Context) -> None:
         if context.upstream is None:
             raise FeatshardError("`kmeans` needs `from`, with the feature whose frames it labels.")

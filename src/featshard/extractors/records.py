@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from featshard.format.encodings import Kind
+
 Shape = tuple[int | None, ...]  # as `dataset.yaml` gives it: None for a first axis whose length varies
 FLOAT_DTYPES = ("float32", "float16")
 TOKEN_DTYPES = ("int32", "uint16", "int16", "uint8", "float32")
@@ -20,6 +22,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True):
     text: bool = False
     columns: tuple[str, ...] = ()
     arrays: int = 0  # how many features it takes through `from`
+    kinds: tuple[Kind, ...] = ("array",)  # what those may give
 
 
 class Clock(msgspec.Struct, frozen=True):
@@ -41,7 +44,7 @@ class Clock(msgspec.Struct, frozen=True):
 
 
 class Output(msgspec.Struct, frozen=True, kw_only=True):
-    """The array of each item."""
+    """The array of each item. For text and time marks, take `TEXT` and `MARKS` below."""
 
     frame_shape: tuple[int, ...] | None  # such as (80,); None where only the arrays show it
     framed: bool = True  # False: the array is one frame, with no axis for frames
@@ -53,6 +56,10 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
     frames_per_second: float = 0.0  # with the next two: a guess for the plan, where there is no clock
     frames_per_character: float = 0.0
     least_frames: int = 1
+
+    @property
+    def kind(self) -> Kind:
+        return "text" if self.encoding == "text" else "marks" if self.encoding == "marks" else "array"
 
     @property
     def shape(self) -> Shape | None:
@@ -88,5 +95,8 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     gpu_speed: float = 5000.0
 
 
+# The extractor returns a str, or a list of marks. They are stored as bytes, which count as the frames.
+TEXT = Output(frame_shape=None, dtypes=("uint8",), encoding="text", frames_per_second=15.0)
+MARKS = Output(frame_shape=None, dtypes=("uint8",), encoding="marks", frames_per_second=150.0)
 ITEMWISE = Resources(itemwise=True, pads=False)
 MODEL = Resources(gpu="prefers", pads=False, start_seconds=15.0, cpu_speed=20.0)

@@ -20,6 +20,7 @@ from featshard.format.centroids import Centroids
 from featshard.util import settings
 from featshard.util.files import digest
 
+_KINDS = {"array": "an array", "text": "text", "marks": "time marks"}
 Aliases = Mapping[str, str]  # recipe -> the name under which the output already holds its arrays
 CentroidsOf = Callable[[str, FeatureConfig, Feature], Centroids | None]  # the last: its input
 
@@ -41,7 +42,7 @@ def make_feature(
         output.encoding or common.encoding,
         common.tick_power if common.encoding == "lilcom" else None,
     )
-    if problem := _misfit(config, extractor, storage):
+    if problem := _misfit(config, extractor, storage, inputs):
         raise FeatshardError(f"feature {name!r}: {problem}")
 
     def recipe_for(stored: Storage, fingerprint: str | None = extractor.fingerprint) -> str:
@@ -159,8 +160,12 @@ def _build(
         raise FeatshardError(f"feature {name!r}: {error}") from None
 
 
-def _misfit(config: FeatureConfig, extractor: Extractor, storage: Storage) -> str | None:
+def _misfit(
+    config: FeatureConfig, extractor: Extractor, storage: Storage, inputs: tuple[Feature, ...]
+) -> str | None:
     common, output = config.common, extractor.output
+    if output.kind != "array" and (storage.dtype not in output.dtypes or common.encoding != "npy"):
+        return f"it gives {output.kind}, and only arrays take `dtype` or `encoding`. Remove that key."
     if storage.dtype not in output.dtypes:
         return f"`dtype: {storage.dtype}` does not suit it. Choose from: {', '.join(output.dtypes)}."
     if output.encoding and common.encoding != "npy":
@@ -177,6 +182,11 @@ def _misfit(config: FeatureConfig, extractor: Extractor, storage: Storage) -> st
         return f"`{common.extractor}` takes no other feature as its input. Remove `from`."
     if len(common.inputs) > extractor.input.arrays:
         return f"`{common.extractor}` takes one feature as its input, and `from` names {len(common.inputs)}."
+    for other in inputs:
+        if other.kind not in extractor.input.kinds:
+            wanted = " or ".join(map(_KINDS.__getitem__, extractor.input.kinds))
+            found = f"{other.name!r} gives {_KINDS[other.kind]}"
+            return f"`{common.extractor}` takes {wanted}, and {found}. Correct `from`."
     return None
 
 

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-import numpy as np
-
 from featshard.errors import FeatshardError
 from featshard.extractors.base import DeviceError, Example, Extractor, Wait
 from featshard.features import hub, pieces
@@ -155,7 +153,7 @@ class Engine:
 
         return wait
 
-    def compute(self, inputs: Sequence[Any], names: Sequence[str]) -> list[np.ndarray]:
+    def compute(self, inputs: Sequence[Any], names: Sequence[str]) -> list[Any]:
         """Return the first feature's array for each input."""
         self.load()
         return [results[0][0] for results in self.start(inputs, names)()]

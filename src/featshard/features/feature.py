@@ -60,6 +60,10 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return self.storage.dtype
 
     @cached_property
+    def kind(self) -> encodings.Kind:
+        return self.output.kind
+
+    @cached_property
     def has_moments(self) -> bool:
         return self.dtype.startswith("float") and not self.output.encoding
 

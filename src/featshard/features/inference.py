@@ -1,5 +1,6 @@
 """Computes a stored feature for new input, with the store's own settings and model revision."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -47,8 +48,11 @@ class StoredExtractor:
         arrays: dict[str, np.ndarray] = {}
         for engine in self._engines:
             (feature,) = engine.features
-            example.arrays = [arrays[other.name] for other in feature.inputs]
+            example.arrays = [encodings.unpack(arrays[other.name], other.kind) for other in feature.inputs]
             computed = engine.compute([engine.prepare(example)], ["input"])[0]
+            if feature.kind != "array":
+                duration = example.audio.duration if example.audio else math.inf
+                computed = encodings.pack(computed, feature.kind, duration)
             array = encodings.cast(computed, feature.dtype, feature.output.allow_nan)
             # Through the encoding too: a model trained on the store has seen its rounding.
             arrays[feature.name] = feature.encoding.parse(
@@ -56,7 +60,7 @@ class StoredExtractor:
             )
         for remark in example.warnings:
             warnings.warn(f"{self._feature.name}: {remark}", stacklevel=2)
-        return encodings.unpack(np.array(arrays[feature.name]), feature.encoding.kind)
+        return encodings.unpack(np.array(arrays[feature.name]), feature.kind)
 
     def _example(self, first: Any, rate: int | None, columns: Mapping[str, Any]) -> Example:
         feature = self._feature
@@ -74,7 +78,8 @@ def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read
     """Make a feature from its entry in `dataset.yaml`."""
     inputs = tuple(_restore(other["name"], other, paths, read) for other in inputs_in(entry))
     like = _restore(entry["like"]["name"], entry["like"], paths, read) if "like" in entry else None
-    keys = ("extractor", "dtype", "tick_power", *(["encoding"] if entry["extractor"] != "audio" else []))
+    is_chosen = entry["encoding"] in ("npy", "lilcom", "torch")  # the others are the extractor's own
+    keys = ("extractor", "dtype", "tick_power", *(["encoding"] if is_chosen else []))
     values = {key: entry[key] for key in keys if key in entry}
     values |= recipe.restored(entry["extractor"], entry["settings"])
     values |= {key: path for key, path in paths.items() if _is_meant(key, path, values)}

@@ -14,7 +14,7 @@ from featshard.features.feature import Feature
 from featshard.format import encodings
 from featshard.format.moments import Sums
 
-Result = tuple[np.ndarray, Sums | None]
+Result = tuple[Any, Sums | None]  # an array, a str or a list of marks
 
 
 class Channels(NamedTuple):
@@ -60,9 +60,10 @@ def stacked(channels: Sequence[Sequence[Result]], features: Sequence[Feature], n
     results: list[Result] = []
     for place, feature in enumerate(features):
         arrays = [channel[place][0] for channel in channels]
-        if len({array.shape for array in arrays}) > 1:
+        if feature.kind != "array" or len({array.shape for array in arrays}) > 1:
+            cause = "has another length on" if feature.kind == "array" else f"gives {feature.kind} for"
             raise FeatshardError(
-                f"item {name!r}: {feature.name!r} has another length on each channel, so `channel: all` "
+                f"item {name!r}: {feature.name!r} {cause} each channel, so `channel: all` "
                 "cannot join them. Give each channel a source of its own, as in `channel: 0`."
             )
         results.append((np.stack(arrays, int(feature.output.framed and arrays[0].ndim > 0)), None))

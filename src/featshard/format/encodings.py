@@ -255,11 +255,11 @@ class MarksEncoding(TextEncoding):
         return np.frombuffer(data, np.uint8)
 
 
-def pack(value: object, kind: Kind) -> np.ndarray:
+def pack(value: object, kind: Kind, duration: float = math.inf) -> np.ndarray:
     """Return a str or a list of marks as the uint8 array of its member's bytes, or raise ItemError."""
     try:
         if kind == "marks":
-            data = msgspec.json.encode(marks.checked(value))
+            data = msgspec.json.encode(marks.checked(value, duration))
         elif isinstance(value, str):
             data = value.encode()
         else:
