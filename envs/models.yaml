@@ -19,7 +19,9 @@ dependencies:
       - huggingface-hub >=1.0
       - librosa >=0.11
       - lilcom >=1.8
+      - onnxruntime >=1.18
       - safetensors >=0.4
+      - silero-vad ==6.3
       - torch >=2.6
       - torchaudio >=2.6
       - transformers >=5.5,<6

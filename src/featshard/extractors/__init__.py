@@ -20,6 +20,7 @@ _BUILT_IN = {
     "codec": "neural.codec.Codec",
     "text": "neural.text.Text",
     "audio": "waveform.Waveform",
+    "vad": "raw.vad.Vad",
 }
 NAMES = tuple(_BUILT_IN)
 

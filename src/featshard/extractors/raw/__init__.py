@@ -1,0 +1,1 @@
+"""Extractors that prepare raw recordings: speech detection, transcripts, word times and quality."""

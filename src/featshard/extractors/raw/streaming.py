@@ -1,0 +1,46 @@
+"""Reads a waveform span by span, so that hours of audio never lie in memory."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from featshard import audio
+from featshard.audio.long import LongSamples
+from featshard.extractors.base import Example
+
+Wave = np.ndarray | LongSamples
+
+
+def wave_of(example: Example, rate: int) -> Wave:
+    sound = example.audio
+    if sound and sound.is_long:
+        return LongSamples((audio.num_samples(sound.duration, rate),), lambda: sound.blocks_at(rate))
+    return example.wave(rate)
+
+
+class Reader:
+    """Reads spans that may overlap, each starting no earlier than the one before."""
+
+    def __init__(self, wave: Wave) -> None:
+        self._blocks = wave.blocks() if isinstance(wave, LongSamples) else iter([wave])
+        self._held, self._first = np.empty(0, np.float32), 0
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        """Return the samples of the span that the waveform has."""
+        while self._first + len(self._held) < end and (block := next(self._blocks, None)) is not None:
+            passed = min(start - self._first, len(self._held))
+            rest, self._first = self._held[passed:], self._first + passed
+            self._held = np.concatenate([rest, block]) if len(rest) else block
+        return self._held[start - self._first : end - self._first]
+
+
+def read_spans(wave: Wave, spans: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
+    reader = Reader(wave)
+    return (reader.read(start, end) for start, end in spans)
+
+
+def quietest(power: np.ndarray, width: int) -> int:
+    """Return the middle of the `width` frames with the least power; the last of equals."""
+    width = min(width, len(power))
+    sums = np.convolve(power, np.ones(width), "valid")
+    return len(sums) - 1 - int(sums[::-1].argmin()) + width // 2
