@@ -55,6 +55,7 @@ class Origin(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     channels: int | None = None  # `channel: all`: this many are kept apart
     trim: float | None = None  # decibels under the peak
     loudness: float | None = None  # LUFS
+    augmentation: "Augmentation | None" = None  # applied last
 
     @property
     def place(self) -> tuple[object, ...]:
@@ -88,6 +89,19 @@ class Part(msgspec.Struct, omit_defaults=True, gc=False):
     gain: float = 1.0  # of the amplitude
     snr: float | None = None  # scales it further, to this many decibels under the reference
     reference: bool = False
+
+
+class Augmentation(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """What was drawn for a copy. The paths of these items are absolute."""
+
+    response: Item | None = None  # of a room
+    noise: Item | None = None
+    noise_start: float = 0.0  # seconds into the noise
+    snr: float = 0.0
+
+
+def is_augmented(item: Item) -> bool:
+    return item.origin is not None and item.origin.augmentation is not None
 
 
 def with_origin(item: Item, **fields: Any) -> Item:
@@ -159,7 +173,10 @@ def audio_path(item: Item, root: str) -> str:
 def recordings_of(item: Item) -> list[Item]:
     """Return the items, each with one file or command, that this one's audio is made of."""
     inner = [part.item for part in item.sources or ()] or (item.origin.averaged if item.origin else ())
-    return [found for part in inner for found in recordings_of(part)] or [item]
+    own = [found for part in inner for found in recordings_of(part)] or [item]
+    if item.origin and (drawn := item.origin.augmentation):
+        own += [found for added in (drawn.response, drawn.noise) if added for found in recordings_of(added)]
+    return own
 
 
 def audio_files(item: Item) -> Sequence[str]:

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from featshard.audio import conditioning, decode
+from featshard.audio import augmentation, conditioning, decode
 from featshard.audio.channels import require_channels
 from featshard.audio.recent import Recent
 from featshard.audio.sound import Audio, count_at_speed, num_samples
 from featshard.errors import ItemError
-from featshard.items import Item, Part, audio_files, audio_spec, files_stamp
+from featshard.items import Item, Origin, Part, audio_files, audio_spec, files_stamp
 
 _KEPT_SECONDS = 120  # longer items are decoded again for each speed, to bound the memory
 _for_other_speeds: Recent[Audio] = Recent(16)
@@ -21,10 +21,17 @@ _for_other_speeds: Recent[Audio] = Recent(16)
 
 def load(item: Item, root: str) -> Audio:
     """Decode an item. A fault of the file is an ItemError; one of the disk stays an OSError."""
+    sound = _conditioned(item, root)
+    return sound.surveyed() if sound.is_long else sound
+
+
+def _conditioned(item: Item, root: str) -> Audio:
     sound = _at_speed(item, root)
     if item.origin and item.origin.loudness is not None:
         sound = conditioning.at_loudness(sound, item.origin.loudness)
-    return sound.surveyed() if sound.is_long else sound
+    if item.origin and item.origin.augmentation:
+        sound = augmentation.augmented(sound, item.origin.augmentation, partial(_conditioned, root="/"))
+    return sound
 
 
 def _at_speed(item: Item, root: str) -> Audio:
@@ -73,12 +80,13 @@ def estimate_duration(item: Item, root: str) -> float | None:
 
 
 def _original(item: Item) -> Item:
-    """Undo `items.at_speed`: a mixture is mixed first and sped up then."""
+    """Undo `items.at_speed` and `augment`: a mixture is mixed first and sped up then."""
     parts = item.sources and [
         structs.replace(part, item=_original(part.item), offset=round(part.offset * item.speed, 9))
         for part in item.sources
     ]
-    return structs.replace(item, speed=1.0, sources=parts)
+    origin = item.origin and structs.replace(item.origin, augmentation=None)
+    return structs.replace(item, speed=1.0, sources=parts, origin=None if origin == Origin() else origin)
 
 
 def _unperturbed(item: Item, root: str) -> Audio:

@@ -7,6 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+from msgspec import structs
+
 from featshard.audio.decode import stated_layout
 from featshard.audio.gzipped import use_seek_indexes
 from featshard.audio.loading import estimate_duration, trimmed_seconds
@@ -64,6 +66,13 @@ class SourceItems:
 def _span_of(item: Item, root: str, seconds: float | None) -> AudioSpan:
     """`seconds` is the item's length as it is heard."""
     origin = item.origin or Origin()
+    if drawn := origin.augmentation:  # no file holds what is heard
+        original = structs.replace(item, origin=structs.replace(origin, augmentation=None))
+        sources = [_span_of(original, root, seconds)]
+        if drawn.noise:
+            noise = _span_of(drawn.noise, root, seconds)
+            sources.append(replace(noise, start=noise.start + drawn.noise_start * noise.speed))
+        return AudioSpan("", 0.0, seconds, kind="mixture", sources=tuple(sources))
     speed = item.speed * math.prod(value for name, value in origin.effects if name == "speed")
     duration, trimmed = seconds and seconds * speed, _trimmed(item, root)
     if parts := item.sources or [Part(channel) for channel in origin.averaged]:

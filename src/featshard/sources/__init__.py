@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from featshard.errors import Problems
 from featshard.format.manifest import Manifest
-from featshard.sources.report import Located, Report
+from featshard.sources.report import Corpus, Located, Report
 from featshard.sources.settings import SourceSettings
 
 __all__ = ["Located", "OpenedSource", "SourceSettings", "open_source"]
@@ -40,12 +40,18 @@ def open_source(source: SourceSettings, problems: Problems, previous: Manifest |
 
     `previous` spares it the inflating of archives that it has seen.
     """
-    from featshard.sources import dispatch, shaping  # jobs read no source, and import none of it
-    from featshard.sources.archives.gzip_indexes import GzipIndexes
+    from featshard.sources.archives.gzip_indexes import GzipIndexes  # jobs import none of this
 
     report = Report(problems, source.encoding)
-    report.cuts_at_marks = source.segments is not None and source.segments.by == "sidecar"
     report.stored_columns = previous.source.columns if previous else ()
     report.shared(GzipIndexes).previous = previous
+    return OpenedSource(*_read(source, report), report)
+
+
+def _read(source: SourceSettings, report: Report) -> Corpus:
+    from featshard.sources import augmenting, dispatch, shaping
+
+    report.cuts_at_marks = source.segments is not None and source.segments.by == "sidecar"
     root, items = dispatch.read(source, report)
-    return OpenedSource(root, shaping.apply(items, root, source, report), report)
+    items = shaping.apply(items, root, source, report)
+    return root, augmenting.with_copies(items, source.augment, report, _read) if source.augment else items

@@ -99,11 +99,17 @@ def _joined(top: Path, paths: Iterable[Path], source: SourceSettings, report: Re
 
 def _rebased(corpus: Corpus, root: str) -> Iterator[Located]:
     """Let relative paths start at `root`."""
-    own_root, items = corpus
-    if (way := os.path.relpath(own_root, root)) == ".":
-        yield from items
-        return
-    prefix = os.path.join(os.path.abspath(own_root) if way.startswith("..") else way, "")  # noqa: PTH100, PTH118
+    if (way := os.path.relpath(corpus[0], root)) == ".":
+        return corpus[1]
+    return absolute(corpus) if way.startswith("..") else _under(way, corpus[1])
+
+
+def absolute(corpus: Corpus) -> Iterator[Located]:
+    return _under(os.path.abspath(corpus[0]), corpus[1])  # noqa: PTH100
+
+
+def _under(folder: str, items: Iterator[Located]) -> Iterator[Located]:
+    prefix = os.path.join(folder, "")  # noqa: PTH118
 
     def moved(name: str) -> str:
         return name if name.startswith("/") else prefix + name

@@ -53,6 +53,10 @@ class Report:
         found: R = self._shared[kind]
         return found
 
+    def share(self, kind: Callable[[], R], other: "Report") -> None:
+        """Use the other report's object of this kind."""
+        self._shared[kind] = other.shared(kind)
+
     def problem(self, file: Path | str, line: int, cause: object) -> None:
         self.problems.add(f"{place(str(file), line)}: {cause}")
         if self.problems.count >= (SHOWN_PROBLEMS if self.is_trial else MAX_PROBLEMS):

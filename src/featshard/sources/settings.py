@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, structs
+from msgspec import Meta, structs, to_builtins
 
+from featshard.errors import FeatshardError
 from featshard.items import MAX_ITEM_SECONDS
 from featshard.sources.columns import SYNONYMS
-from featshard.util.settings import Settings
+from featshard.util.settings import Settings, parse
 
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -40,6 +41,43 @@ class PortionSettings(Settings, frozen=True, kw_only=True):
         return self.range if isinstance(self.range, tuple) else (0, self.range)
 
 
+class AugmentSettings(Settings, frozen=True, kw_only=True):
+    copies: Annotated[int, Meta(ge=1, le=100)] = 1
+    # Each is a source: a path, several, or a source's keys.
+    noise: Text | tuple[Text, ...] | dict[str, Any] | None = None
+    reverb: Text | tuple[Text, ...] | dict[str, Any] | None = None
+    snr: float | tuple[float, float] | None = None  # decibels; None: from 5 to 20
+    seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
+
+    def __post_init__(self) -> None:
+        if self.noise is None and self.reverb is None:
+            raise ValueError("it needs `noise`, `reverb` or both, as in `augment: {noise: musan/}`")
+        if self.noise is None and self.snr is not None:
+            raise ValueError("`snr` goes with `noise`")
+        if not -40 <= self.snr_range[0] <= self.snr_range[1] <= 80:
+            raise ValueError("`snr` is a number or a rising range, from -40 to 80 dB, as in `snr: [5, 20]`")
+
+    @property
+    def snr_range(self) -> tuple[float, float]:
+        snr = (5.0, 20.0) if self.snr is None else self.snr
+        return snr if isinstance(snr, tuple) else (snr, snr)
+
+    def source(self, key: str) -> "SourceSettings | None":
+        """Return the source that `noise` or `reverb` describes."""
+        if (entry := getattr(self, key)) is None:
+            return None
+        keys = entry if isinstance(entry, dict) else {"path": entry}
+        if refused := [name for name in ("from", "augment", "features", "after") if keys.get(name)]:
+            raise FeatshardError(f"`augment.{key}` is read from its `path`, and takes no `{refused[0]}`.")
+        return parse(SourceSettings, keys, f"augment.{key}")
+
+    def with_paths(self, change: Callable[[str], str]) -> "AugmentSettings":
+        found = {key: source for key in ("noise", "reverb") if (source := self.source(key))}
+        return structs.replace(
+            self, **{key: to_builtins(source.with_paths(change)) for key, source in found.items()}
+        )
+
+
 class SourceSettings(Settings, frozen=True, kw_only=True):
     path: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
     root: str | None = None
@@ -60,6 +98,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     segments: SegmentSettings | None = None
     trim: Annotated[float, Meta(gt=0, le=200)] | None = None  # decibels under the peak
     loudness: Annotated[float, Meta(gt=-70, le=0)] | None = None  # LUFS
+    augment: AugmentSettings | None = None
 
     def __post_init__(self) -> None:
         if any(re.match(r"[a-z][a-z0-9+]+://", path) for path in self.paths):
@@ -87,6 +126,10 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
         return (self.after,) if isinstance(self.after, str) else self.after
 
     @property
+    def items_per_original(self) -> int:
+        return len(self.speeds) * (1 + (self.augment.copies if self.augment else 0))
+
+    @property
     def chooses_by_recording(self) -> bool:
         return "recording" in self.where or getattr(self.portion, "by", None) == "recording"
 
@@ -106,6 +149,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
             path=paths[0] if len(paths) == 1 else paths,
             root=None if self.root is None else change(self.root),
             after=tuple(map(change, self.awaited)),
+            augment=self.augment and self.augment.with_paths(change),
             where={name: condition(wanted) for name, wanted in self.where.items()},
         )
 

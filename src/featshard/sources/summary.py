@@ -9,8 +9,9 @@ from featshard import audio
 from featshard.audio.decode import slack
 from featshard.errors import plural
 from featshard.format.account import Account
-from featshard.items import Item, Origin
+from featshard.items import Item, Origin, is_augmented
 from featshard.sources import OpenedSource
+from featshard.sources.augmenting import COLUMN_PREFIX
 from featshard.sources.columns import SYNONYMS, plain
 from featshard.sources.parsing.ids import Repeats
 from featshard.sources.parsing.suffixes import media_stem
@@ -57,7 +58,7 @@ class Summarizer:
             # Without a start, a duration does not tell the rows of one file apart.
             span = (item.start, item.duration) if item.start else item.origin and item.origin.samples
             key = (item.audio, item.origin and item.origin.place, span, item.channel, item.speed)
-            first = item if item.sources else self._by_audio.setdefault(key, item)
+            first = item if item.sources or is_augmented(item) else self._by_audio.setdefault(key, item)
             if (first.text or first.extra) != (item.text or item.extra):
                 self._sharing = (first, item)
                 return
@@ -84,7 +85,7 @@ class Summarizer:
             dict(sorted(report.unread_files.items(), key=lambda pair: (-pair[1], pair[0]))),
             report.left_out.count,
             dict(report.filtered),
-            is_partial=self.items == (source.limit or 0) * len(source.speeds),
+            is_partial=self.items == (source.limit or 0) * source.items_per_original,
         )
         self._compare(sample)
         account.warnings = [
@@ -146,7 +147,7 @@ def _of_carried_columns(account: Account, source: SourceSettings, sample: list[I
         lacking["end"] = False
     wanted = [own for own, lacks in lacking.items() if lacks and own not in source.columns]
     found: dict[str, list[str]] = {}
-    for name in account.carried:
+    for name in (name for name in account.carried if not name.startswith(COLUMN_PREFIX)):
         values = [
             item.extra[name] for item in sample if item.extra and item.extra.get(name) not in (None, "")
         ]

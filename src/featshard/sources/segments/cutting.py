@@ -36,7 +36,8 @@ def cut(
     sidecars = Sidecars(path, settings, report) if settings.by == "sidecar" else None
     for item, file, line in items:
         try:
-            if item.sources or (item.origin and (item.origin.averaged or item.origin.effects)):
+            origin = item.origin
+            if item.sources or (origin and (origin.averaged or origin.effects or origin.augmentation)):
                 raise ItemError("it is mixed or transformed, which `segments` cannot cut")
             if sidecars:
                 yield from cutter.at_marks(item, sidecars)
