@@ -1,11 +1,12 @@
 """Models in Hugging Face's cache, with no network."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import references
 from helpers import relative_error
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from featshard.features import hub
 
@@ -46,10 +47,12 @@ def test_no_file_is_asked_for_that_a_model_can_do_without(tiny, cached, name, ab
     assert model.revision == COMMIT
 
 
-def test_a_file_that_decides_the_values_is_not_taken_for_absent(tiny, cached):
+def test_a_file_that_decides_the_values_is_not_taken_for_absent(tiny, cached, monkeypatch):
     name = cached(tiny("hubert"), "preprocessor*")
     with pytest.raises(hub.ModelUnreachable, match=r"preprocessor_config.json of the model"):
         hub.resolve(name, None)
-    for file in ("preprocessor_config.json", "processor_config.json"):  # as a run with a network does
-        hub._note_absence(name, COMMIT, file)
+    with monkeypatch.context() as online:
+        files = [SimpleNamespace(rfilename=file) for file in ("config.json", "model.safetensors")]
+        online.setattr(HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
+        hub.resolve(name, None)
     assert hub.resolve(name, None).revision == COMMIT

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -51,6 +51,7 @@ class History(msgspec.Struct):
     discarded: set[str] = set()  # identities of the tars, and ids of the centroids, that a redo has ruled out
     roots: dict[str, str] = {}  # see `upgrade.root_of`
     aliases: dict[str, str] = {}  # for a recipe, the name that an earlier release gave to the same arrays
+    probes: dict[str, dict[str, Any]] = {}  # what each probe of a model found, by its key
 
     def learn(self, status: TarStatus) -> None:
         key, shard = f"{status.source}/{status.feature}", status.shard
@@ -103,6 +104,10 @@ def fit_status_path(run_folder: Path, feature: str) -> Path:
     return status_folder(run_folder) / f"{feature}.fit"
 
 
+def probe_path(run_folder: Path, key: str) -> Path:
+    return status_folder(run_folder) / f"{key}.probe"
+
+
 def status_path(run_folder: Path, source: str, feature: str, shard: int) -> Path:
     return status_folder(run_folder) / f"{source}+{feature}+{shard:06d}.json"
 
@@ -134,4 +139,7 @@ def load_history(output: Path) -> History:
     for folder in run_folders(output):
         for status in read_statuses(folder):
             history.learn(status)
+        for path in status_folder(folder).glob("*.probe"):
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                history.probes[path.stem] = msgspec.json.decode(path.read_bytes())
     return history

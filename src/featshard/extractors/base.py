@@ -22,11 +22,26 @@ class DeviceError(FeatshardError):
     """The GPU is at fault, and no item. This process cannot go on with it; another try may."""
 
 
-class ModelSettings(settings.Settings, frozen=True, kw_only=True):
+class NeedsProbe(FeatshardError):
+    """What the extractor gives is known only once `Extractor.probe` has run, and `Context` has its record."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__("its frame rate, shape and size are not known until a job has probed its model")
+        self.key = key  # of all that decides the record
+
+
+class NamedModel(settings.Settings, frozen=True, kw_only=True):
+    """Settings with a `model`, which the plan pins to a revision and a job fetches."""
+
     locators: ClassVar[tuple[str, ...]] = ("model", "revision")
+    needs_weights: ClassVar[bool] = True
+    needs_tokenizer: ClassVar[bool] = False
 
     model: Annotated[str, Meta(min_length=1)]
     revision: str | None = None
+
+
+class ModelSettings(NamedModel, frozen=True, kw_only=True):
     precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
 
 
@@ -41,6 +56,7 @@ class Context:
     centroids: Centroids | None = None
     model_revision: str = field(default="", kw_only=True)
     model_is_local: bool = field(default=False, kw_only=True)
+    probed: Mapping[str, Any] | None = field(default=None, kw_only=True)  # see `NeedsProbe`
 
     @property
     def upstream(self) -> "Extractor | None":
@@ -93,6 +109,7 @@ class Extractor:
     fingerprint: str | None = None  # of all that decides the values, beside the settings and the model
     shares: Hashable | None = None  # where it is equal, extractors take one input, and `join` in one pass
     warnings: Sequence[str] = ()  # about the settings; shown with the plan
+    notes: Sequence[str] = ()  # how it runs, where the user cannot know; shown with the plan too
     # Samples on each side, beyond which nothing touches a frame. With it, long audio is computed in blocks.
     reach: int | None = None
     stored_dtype = "float32"  # set before `load`; an extractor may cast to it early, on its device
@@ -108,6 +125,11 @@ class Extractor:
         The part belongs in the `fingerprint`. With `shares` and `join`, one pass computes them all.
         """
         return ()
+
+    @classmethod
+    def probe(cls, settings: Any, model: Path, threads: int) -> dict[str, Any]:
+        """Run the model on CPU, and return, in JSON's types, what `__init__` raised NeedsProbe for."""
+        raise NotImplementedError
 
     def join(self, other: Self) -> None:
         """Compute `other`'s arrays too. This comes before `load`, and `other` is never loaded."""

@@ -11,11 +11,12 @@ from featshard import extractors
 from featshard.config import FeatureConfig, parse_feature
 from featshard.errors import FeatshardError
 from featshard.extractors import per_source
-from featshard.extractors.base import Context, Extractor
+from featshard.extractors.base import Context, Extractor, NeedsProbe
 from featshard.extractors.custom import Custom
 from featshard.features import recipe
 from featshard.features.feature import Feature, Storage
 from featshard.features.hub import Model
+from featshard.features.probes import Probed, Probes, ProbeSpec
 from featshard.format.centroids import Centroids
 from featshard.util import settings
 from featshard.util.files import digest
@@ -34,8 +35,9 @@ def make_feature(
     like: Feature | None = None,
     aliases: Aliases | None = None,
     centroids: Centroids | None = None,
+    probed: Probed | None = None,
 ) -> Feature:
-    common, extractor = config.common, _build(name, config, model, inputs, like, centroids)
+    common, extractor = config.common, _build(name, config, model, inputs, like, centroids, probed)
     output = extractor.output
     storage = Storage(
         common.dtype or output.dtypes[0],
@@ -72,6 +74,8 @@ def make_feature(
         version=extractor.version,
         fingerprint=extractor.fingerprint,
         warnings=tuple(extractor.warnings),
+        notes=tuple(extractor.notes),
+        probed=probed,
         storage=storage,
         recipe=known_as(plain, plain),
         also=plain if known_as(plain) else None,
@@ -86,10 +90,12 @@ def make_features(
     aliases: Aliases | None = None,
     passed_over: tuple[type[FeatshardError], ...] = (),
     centroids_of: CentroidsOf | None = None,
+    probes: Probes | None = None,
 ) -> tuple[dict[str, Feature], dict[str, str]]:
-    """Return the features, and the cause for each that an error in `passed_over` kept from being made."""
+    """Return the features, and the cause for each that lacks a probe or met an error in `passed_over`."""
     made: dict[str, Feature] = {}
     failed: dict[str, str] = {}
+    passed_over = (NeedsProbe, *passed_over)
 
     def make(name: str) -> None:
         if name in made or name in failed:
@@ -104,7 +110,8 @@ def make_features(
         try:
             model = pin(name, config)
             centroids = centroids_of(name, config, inputs[0]) if centroids_of and inputs else None
-            made[name] = make_feature(
+            with_probe = partial(
+                make_feature,
                 name,
                 config,
                 model,
@@ -113,6 +120,14 @@ def make_features(
                 aliases=aliases,
                 centroids=centroids,
             )
+            try:
+                made[name] = with_probe()
+            except NeedsProbe as need:
+                assert model
+                spec = ProbeSpec(need.key, name, config.common.extractor, config.own_values(), model)
+                if not (probed := probes and probes.result(spec)):
+                    raise
+                made[name] = with_probe(probed=probed)
         except passed_over as error:
             failed[name] = str(error)
 
@@ -127,7 +142,9 @@ def extractor_of(feature: Feature) -> Extractor:
     del values["store"]  # it may be a key of a user's class too
     values |= recipe.restored(feature.common.extractor, feature.settings)
     config = replace(parse_feature(feature.name, values, Path.cwd()), role=feature.role, part=feature.part)
-    extractor = _build(feature.name, config, feature.model, feature.inputs, feature.like, feature.centroids)
+    extractor = _build(
+        feature.name, config, feature.model, feature.inputs, feature.like, feature.centroids, feature.probed
+    )
     if extractor.fingerprint != feature.fingerprint:
         raise FeatshardError(
             f"feature {feature.name!r}: its code or files have changed since the plan was made. Run again."
@@ -143,6 +160,7 @@ def _build(
     inputs: tuple[Feature, ...],
     like: Feature | None,
     centroids: Centroids | None,
+    probed: Probed | None,
 ) -> Extractor:
     context = Context(
         Path(model.folder) if model else None,
@@ -152,10 +170,13 @@ def _build(
         centroids,
         model_revision=model.revision if model else "",
         model_is_local=bool(model and model.is_local),
+        probed=probed,
     )
     try:
         extractor = extractors.find(config.common.extractor)(config.own, context)
         return per_source.ROLES[config.role](extractor) if config.role in per_source.ROLES else extractor
+    except NeedsProbe:
+        raise
     except FeatshardError as error:
         raise FeatshardError(f"feature {name!r}: {error}") from None
 

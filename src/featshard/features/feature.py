@@ -47,6 +47,8 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     version: int
     fingerprint: str | None
     warnings: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    probed: dict[str, Any] | None = None
     storage: Storage
     recipe: str
     # Other recipes whose arrays give this feature's exactly, once they are cast and encoded.
@@ -154,6 +156,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "model": self.model and {"name": self.model.name, "revision": self.model.revision},
             "resampler": audio.RESAMPLER if self.input.sample_rate else None,
             "recipe": self.recipe,
+            **({"probe": self.probed} if self.probed else {}),
             **({"part": self.part} if self.part else {}),
             **({"centroids": units.file_name, "clusters": units.clusters} if units else {}),
             **({"from": inputs if len(inputs) > 1 else inputs[0]} if inputs else {}),

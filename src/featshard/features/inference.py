@@ -89,7 +89,7 @@ def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read
     if entry["model"]:
         revision = entry["model"]["revision"]
         model = hub.resolve(values["model"], revision if hub.is_commit(revision) else None)
-        hub.fetch(model, tokenizer=entry["extractor"] == "text", adapter=values.get("adapter"))
+        hub.fetch_for(model, entry["extractor"], values)
     aliases = {entry["also"]: entry["recipe"]} if "also" in entry else {}
     stored = centroids.from_store(read, entry["centroids"]) if "centroids" in entry else None
     feature = make_feature(
@@ -100,6 +100,7 @@ def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read
         like=like,
         aliases=aliases,
         centroids=stored,
+        probed=entry.get("probe"),
     )
     if entry["recipe"] not in (feature.recipe, feature.recipe_by_bytes):
         raise FeatshardError(

@@ -46,7 +46,8 @@ _IMPLIED: dict[str, dict[str, Any]] = {
 # At that value it is left out of `dataset.yaml` too. Without an entry, finished stores turn stale.
 ADDED: dict[str, dict[str, Any]] = {
     "mfcc": {"deltas": 0},
-    "ssl": {"adapter": None},
+    "ssl": {"adapter": None, "pooling": "none", "logits": False, "trust_remote_code": False},
+    "codec": {"trust_remote_code": False},
     "whisper_mel": {"pad": False},
 }
 

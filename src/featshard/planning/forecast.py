@@ -92,6 +92,9 @@ def of_source(
                 f"a tar of {plan.name}/{name} would be about {units.size(largest)}, over 10 GB. "
                 "Lower `shard_size`, or store fewer layers or `dtype: float16`."
             )
+    lines += dict.fromkeys(
+        note for one in plan.features.values() for note in one.notes if plan.tasks.get(one.name)
+    )
     forecast.lines += [f"    {line}" for line in (*lines, *_afterwards(plan, record, config.run.keep_days))]
     forecast.jobs, forecast.tars = (
         len(record.fits) + len(record.all_jobs()),
@@ -138,7 +141,9 @@ def _outgrown_fits(plan: SourcePlan, config: Config) -> Iterator[str]:
 
 
 def _afterwards(plan: SourcePlan, record: PlanRecord, keep_days: float) -> Iterator[str]:
-    if record.waits:
+    if probes := [wait.why for wait in record.waits if wait.probe]:
+        yield f"then: it is planned again, once {listed(probes)}"
+    elif record.waits:
         yield "then: it is planned again, with what the comparison of its audio has found"
     elif plan.to_publish:
         part = f" {', '.join(plan.to_publish)}" if len(plan.to_publish) < len(plan.tasks) else ""

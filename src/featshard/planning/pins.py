@@ -8,10 +8,11 @@ from typing import Any
 from featshard.cache.history import History
 from featshard.config import FeatureConfig
 from featshard.errors import FeatshardError
-from featshard.extractors.base import ModelSettings
+from featshard.extractors.base import NamedModel
 from featshard.features import hub
 from featshard.features.building import CentroidsOf, make_features
 from featshard.features.feature import Feature
+from featshard.features.probes import Probed, Probes
 from featshard.format.dataset import DATASET_FILE, inputs_in, read_dataset_file
 
 
@@ -23,21 +24,28 @@ def pinned_features(
     stored_recipes: Collection[str],
     centroids_of: CentroidsOf,
     passed_over: tuple[type[FeatshardError], ...],
+    probes: Probes,
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Return what `make_features` does. `models` has those that were looked at before."""
 
     def pin(name: str, feature: FeatureConfig) -> hub.Model | None:
-        if not isinstance(own := feature.own, ModelSettings):
+        if not isinstance(own := feature.own, NamedModel):
             return None
         if (own.model, own.revision) not in models:
             models[own.model, own.revision] = _pin_model(own, output, history)
         return models[own.model, own.revision]
 
     while True:
-        features, failed = make_features(configs, pin, history.aliases, passed_over, centroids_of)
+        features, failed = make_features(configs, pin, history.aliases, passed_over, centroids_of, probes)
         if not (found := _new_aliases(features, output, stored_recipes)):
             return features, failed
         history.aliases |= found
+
+
+def known_probe(output: Path, history: History, key: str) -> Probed | None:
+    """A finished store has its probes too, so it needs none again where the history is lost."""
+    stored = (entry["probe"] for entry in _entries(output) if entry.get("probe", {}).get("key") == key)
+    return history.probes.get(key) or next(stored, None)
 
 
 def _new_aliases(
@@ -54,7 +62,7 @@ def _new_aliases(
     }
 
 
-def _pin_model(own: ModelSettings, output: Path, history: History) -> hub.Model:
+def _pin_model(own: NamedModel, output: Path, history: History) -> hub.Model:
     pin = f"{own.model}@{own.revision or ''}"
     revision = history.revisions.get(pin) or _stored_revision(own, output) or own.revision
     model = hub.resolve(own.model, revision)
@@ -63,7 +71,7 @@ def _pin_model(own: ModelSettings, output: Path, history: History) -> hub.Model:
     return model
 
 
-def _stored_revision(own: ModelSettings, output: Path) -> str | None:
+def _stored_revision(own: NamedModel, output: Path) -> str | None:
     """Return the revision that a finished store of this output used for the model."""
     for entry in _entries(output):
         with suppress(KeyError, TypeError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from featshard.cache.catalog import TarFolder, tar_folders
@@ -12,6 +12,7 @@ from featshard.config.selection import selections
 from featshard.errors import FeatshardError
 from featshard.features import hub
 from featshard.features.feature import Feature
+from featshard.features.probes import Probes
 from featshard.format.manifest import open_manifest, run_manifest
 from featshard.kmeans.fits import AtStart, Fits
 from featshard.manifest.scan import Scan, load_scan, scan
@@ -51,8 +52,11 @@ class Planner:
         fits = Fits(config, only, self.at_start, self.history.discarded, dry=self.dry)
         configs = self._configs(config.stored_features(name), fits, name)
         while True:
-            features, unavailable = self.features(configs, fits)
+            probes = self._probes()
+            features, unavailable = self.features(configs, fits, probes=probes)
             found = self._scan(name, features)
+            if probes.lacking and not self.dry:  # a dry run still tells of the other features
+                raise MustWait([Wait.for_probe(spec) for spec in probes.lacking.values()])
             if not fits.must_repeat(configs, features, lambda source: self._corpus(source, fits)):
                 break
         plan = SourcePlan(name, config.output / name, found, configs, features, unavailable)
@@ -61,6 +65,7 @@ class Planner:
         arrays.find(
             plan, config, self.history, self.folders, self.run_folder, dry=self.dry, compared=compared
         )
+        plan.probes = list(probes.lacking.values())
         plan.item_bytes = {folder.recipe: folder.item_bytes for folder in self.folders}
         plan.matched = [*only.matched, *redo.matched]
         return plan
@@ -70,13 +75,17 @@ class Planner:
         configs: Mapping[str, FeatureConfig],
         fits: Fits,
         passed_over: type[FeatshardError] | None = None,
+        probes: Probes | None = None,
     ) -> tuple[dict[str, Feature], dict[str, str]]:
         """Return the features, and why any could not be made. A dry run does without models."""
         errors = (passed_over,) if passed_over else (hub.ModelUnreachable,) if self.dry else ()
-        output, recipes = self.config.output, self.at_start.recipes
+        output, recipes, probes = self.config.output, self.at_start.recipes, probes or self._probes()
         return pins.pinned_features(
-            configs, output, self.history, self._models, recipes, fits.centroids_of, errors
+            configs, output, self.history, self._models, recipes, fits.centroids_of, errors, probes
         )
+
+    def _probes(self) -> Probes:
+        return Probes(partial(pins.known_probe, self.config.output, self.history))
 
     def _configs(self, names: Iterable[str], fits: Fits, source: str) -> dict[str, FeatureConfig]:
         """Return these features with all that they need, and all that share a fit's source with them."""

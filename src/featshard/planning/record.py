@@ -10,6 +10,7 @@ from featshard.cache.reuse import ReusePolicy
 from featshard.cache.target import Target
 from featshard.extraction.spec import JobSpec, Needs
 from featshard.features.feature import Feature, with_inputs
+from featshard.features.probes import ProbeSpec
 from featshard.format.manifest import Manifest, run_manifest
 
 
@@ -31,6 +32,12 @@ class Wait(msgspec.Struct, frozen=True):
     kind: Literal["comparison", "source", "probe"]
     name: str = ""  # of the source that must be read, or of the feature whose model must be probed
     why: str = ""
+    probe: ProbeSpec | None = None
+
+    @classmethod
+    def for_probe(cls, spec: ProbeSpec) -> "Wait":
+        why = f"a job has probed {spec.model.name} for the frame rate and shape of {spec.feature}"
+        return cls("probe", spec.feature, why, spec)
 
 
 class Forecast(msgspec.Struct):
@@ -84,6 +91,9 @@ class PlanRecord(msgspec.Struct, kw_only=True):
 
     def all_jobs(self) -> list[tuple[str, str, JobSpec]]:
         return [(feature, name, job) for feature, jobs in self.jobs.items() for name, job in jobs.items()]
+
+    def probe(self, feature: str) -> ProbeSpec | None:
+        return next((wait.probe for wait in self.waits if wait.probe and wait.name == feature), None)
 
     def made_for(self, names: list[str]) -> dict[str, Feature]:
         """Return these features, and those that they are made from. A dry run may lack some."""

@@ -16,6 +16,7 @@ from featshard.config import Config, FeatureConfig
 from featshard.config.selection import Selection
 from featshard.errors import FeatshardError, ShardError
 from featshard.features.feature import Feature, with_inputs
+from featshard.features.probes import ProbeSpec
 from featshard.format import staging
 from featshard.format.manifest import Manifest, Shard, open_manifest, run_manifest
 from featshard.format.tar import Tar, open_intact_tar, root_digest, shard_files
@@ -54,6 +55,7 @@ class SourcePlan:
     configs: dict[str, FeatureConfig]  # of the stored features, and of all that they need
     features: dict[str, Feature]
     unavailable: dict[str, str]  # features whose model a dry run cannot look at, with the cause
+    probes: list[ProbeSpec] = field(default_factory=list)  # that some of those lack
     policy: ReusePolicy = field(init=False)
     fits: list[PendingFit] = field(default_factory=list)
     folders: dict[str, Path] = field(default_factory=dict)  # where each feature's new tars go

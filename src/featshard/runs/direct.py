@@ -43,6 +43,9 @@ class _Steps:
         self._life.plan_now([source])
         while (plan := self._life.plans[source][-1]).waits:
             self._run_all(plan, "c")
+            for name in (wait.name for wait in plan.waits if wait.probe):
+                stages.fetch(self._run, source, name)
+                stages.probe(self._run, source, name, self._life.machine.cores)
             planning.plan_as_job(self._run, source, plan.round + 1)
             self._life.take_plan(source)
         return plan

@@ -72,6 +72,7 @@ def plan_round(
         scheduler.require_gpu_for(record.jobs, record.fits)
     if any(task.is_in_doubt for tasks in plan.tasks.values() for task in tasks.values()):
         record.waits = [Wait("comparison")]
+    record.waits += map(Wait.for_probe, plan.probes)
     record.features, record.on_gpu, record.local_gpus = plan.features, scheduler.on_gpu(), scheduler.gpus
     record.folders = {name: str(folder) for name, folder in plan.folders.items()}
     record.check_audio, record.skip = plan.policy.check_audio, plan.policy.skip

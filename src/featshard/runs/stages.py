@@ -1,4 +1,4 @@
-"""What the steps round the extraction jobs do: fetch a model before them, validate and publish after them."""
+"""What the steps round the extraction jobs do: fetch and probe a model, and then validate and publish."""
 
 import logging
 from functools import partial
@@ -11,15 +11,25 @@ from featshard.features import hub
 from featshard.format.validation import Validation
 from featshard.publishing import index, validate
 from featshard.runs.run import Run
+from featshard.util.files import write_json
 
 log = logging.getLogger("featshard")
 
 
 def fetch(run: Run, source: str, name: str) -> None:
     plan = run.plan(source)
-    if plan and (feature := plan.features[name]).model:
-        hub.fetch(feature.model, tokenizer=feature.input.text, adapter=feature.settings.get("adapter"))
+    if plan and (spec := plan.probe(name)):
+        hub.fetch_for(spec.model, spec.extractor, spec.settings)
+    elif plan and (feature := plan.features[name]).model:
+        hub.fetch_for(feature.model, feature.common.extractor, feature.settings)
         log.info("%s: %s at revision %s", name, feature.model.name, feature.model.revision)
+
+
+def probe(run: Run, source: str, name: str, threads: int) -> None:
+    plan = run.plan(source)
+    spec = plan and plan.probe(name)
+    if spec and not (path := history.probe_path(run.folder, spec.key)).exists():  # another source's job
+        write_json(path, spec.run(threads), sync=False)
 
 
 def validate_source(run: Run, source: str) -> Validation | None:

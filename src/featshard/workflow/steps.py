@@ -71,6 +71,15 @@ def fetch_model(job: Job) -> None:
         fetch(run, job.wildcards.source, job.wildcards.feature)
 
 
+def probe(job: Job) -> None:
+    with _step(job) as run:
+        from featshard.runs import stages
+
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # at once, and with no traceback
+        process.end_start_up()
+        stages.probe(run, job.wildcards.source, job.wildcards.feature, job.threads)
+
+
 def extract(job: Job) -> None:
     with _step(job) as run:
         from featshard.extraction import gpus

@@ -1,6 +1,7 @@
 """A pretrained model with two implementations: ours, and the stock one in transformers."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 
 # Inputs in; for each of the layers that it was made for, (the frames of all inputs, width) out.
 Model = Callable[[Sequence[Any]], list["Tensor"]]
+
+
+class States(list["Tensor"]):
+    """What a model returns that must also say how many frames each input gave."""
+
+    counts: list[int] | None = None
+
 
 # Relative L2. Each is several times what rounding gives on real weights, and far under what a fault gives.
 TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 3e-2, "bfloat16": 0.2}
@@ -72,6 +80,11 @@ class Network:
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
+
+
+def token_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Return the share of tokens that differ."""
+    return float((found != expected).mean()) if np.isfinite(found).all() else math.inf
 
 
 def token_tolerance(precision: str, codebook: int) -> float:

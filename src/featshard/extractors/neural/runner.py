@@ -121,8 +121,8 @@ class Runner:
     def _states(self, inputs: Sequence[Any]) -> tuple[dict[int, Tensor], Packing]:
         with runtime.computing(self.device, self.backend.precision):
             states = self.model(inputs)
-        packing = Packing([self._network.num_frames(len(value)) for value in inputs], self.device)
-        return dict(zip(self._layers, states, strict=True)), packing
+        counts = getattr(states, "counts", None) or [self._network.num_frames(len(value)) for value in inputs]
+        return dict(zip(self._layers, states, strict=True)), Packing(counts, self.device)
 
     def _start(self, inputs: Sequence[Any]) -> Wait:
         precision = self.backend.precision

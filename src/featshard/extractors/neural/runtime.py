@@ -1,10 +1,8 @@
-"""Sets up torch and loads transformers models. Import it only where work starts: it takes seconds."""
+"""Sets up torch. Import it only where work starts: it takes seconds."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from featshard.errors import FeatshardError
@@ -122,69 +120,6 @@ def device_of(name: str) -> Any:
 
 def dtype_of(precision: str) -> Any:
     return torch.float32 if precision == "tf32" else getattr(torch, precision)
-
-
-def import_transformers() -> Any:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    try:
-        import transformers
-    except ImportError as error:
-        raise FeatshardError(
-            f"models need transformers ({error}). Install featshard's `models` extra."
-        ) from None
-    return transformers
-
-
-@contextmanager
-def _quiet() -> Iterator[Any]:
-    """Yield transformers, without its notes and progress bars."""
-    transformers = import_transformers()
-    logs = transformers.logging
-    with ExitStack() as stack:
-        stack.callback(logs.set_verbosity, logs.get_verbosity())
-        logs.set_verbosity_error()
-        if logs.is_progress_bar_enabled():
-            stack.callback(logs.enable_progress_bar)
-            logs.disable_progress_bar()
-        yield transformers
-
-
-def load_model(folder: Path, unused: tuple[str, ...] = (), auto_class: str = "AutoModel") -> Any:
-    """Load a model in float32. Only weights whose names hold a part of `unused` may be absent."""
-    import_transformers()
-    try:
-        with _quiet() as transformers, torch.random.fork_rng(devices=[]):
-            model, report = getattr(transformers, auto_class).from_pretrained(
-                folder,
-                local_files_only=True,
-                trust_remote_code=False,
-                weights_only=True,
-                dtype=torch.float32,
-                output_loading_info=True,
-            )
-    except Exception as error:  # each weight format has errors of its own
-        cause = str(error).strip().partition("\n")[0]
-        raise FeatshardError(
-            f"the model in {folder} does not load ({cause}). Fetch or save it again."
-        ) from None
-    # transformers would fill these with random values.
-    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unused)):
-        raise FeatshardError(f"the model in {folder} lacks {len(missing)} weights, such as {missing[0]}.")
-    return model.eval().requires_grad_(False)
-
-
-def load_tokenizer(folder: Path) -> Any:
-    import_transformers()
-    try:
-        with _quiet() as transformers:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
-    except Exception as error:
-        raise FeatshardError(f"the tokenizer in {folder} does not load ({error!s:.200}).") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
-        raise FeatshardError(f"{folder} has no vocabulary. Save the tokenizer beside the model.")
-    return tokenizer
 
 
 def place(model: Any, device: str, precision: str) -> Any:

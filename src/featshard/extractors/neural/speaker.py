@@ -50,17 +50,14 @@ class Speaker(Extractor):
         self.output = Output(frame_shape=(checkpoint["xvector_output_dim"],), framed=False)
 
     def load(self, device: str, threads: int) -> None:
-        from featshard.extractors.neural import runtime
+        from featshard.extractors.neural import loading, runtime
 
         runtime.configured_torch(threads)
-        folder, transformers = self._checkpoint.folder, runtime.import_transformers()
         self._model = runtime.place(self._load_model(), runtime.device_of(device), self._settings.precision)
         self._front_end = (
-            transformers.AutoFeatureExtractor.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
+            loading.load_feature_extractor(self._checkpoint.folder)
             if self._checkpoint.preprocessor
-            else transformers.Wav2Vec2FeatureExtractor()
+            else loading.import_transformers().Wav2Vec2FeatureExtractor()
         )
 
     def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -89,10 +86,10 @@ class Speaker(Extractor):
         return self._load_model().to(self._model.device)
 
     def _load_model(self) -> Any:
-        from featshard.extractors.neural import runtime
+        from featshard.extractors.neural import loading
 
         unused = ("masked_spec_embed", "objective", "classifier")
-        return runtime.load_model(self._checkpoint.folder, unused, "AutoModelForAudioXVector")
+        return loading.load_model(self._checkpoint.folder, unused, "AutoModelForAudioXVector")
 
 
 def _embedding(model: Any, inputs: Any) -> Any:
@@ -104,13 +101,12 @@ def _embedding(model: Any, inputs: Any) -> Any:
 
 def _fewest_samples(checkpoint: Checkpoint) -> int:
     """The pooled deviation needs two frames after the TDNN."""
-    config = checkpoint.config
     layers = zip(checkpoint["tdnn_kernel"], checkpoint["tdnn_dilation"], strict=True)
     count = 2 + sum((kernel - 1) * dilation for kernel, dilation in layers)
-    if config.get("add_adapter"):
-        count *= config["adapter_stride"] ** config["num_adapter_layers"]
-    if "conv_kernel" not in config:
+    if checkpoint.config.get("add_adapter"):
+        count *= checkpoint["adapter_stride"] ** checkpoint["num_adapter_layers"]
+    if checkpoint.model_type == "wav2vec2-bert":
         return int(_FBANK_WINDOW + (2 * count - 1) * _FBANK_HOP)
-    for kernel, stride in zip(config["conv_kernel"][::-1], config["conv_stride"][::-1], strict=True):
+    for kernel, stride in zip(checkpoint["conv_kernel"][::-1], checkpoint["conv_stride"][::-1], strict=True):
         count = (count - 1) * stride + kernel
     return int(count)

@@ -10,8 +10,10 @@ import numpy as np
 from featshard.errors import FeatshardError
 from featshard.extractors.base import Context
 from featshard.extractors.neural.checkpoint import Checkpoint, adapter_files
+from featshard.extractors.neural.layers import Layers, choose
 from featshard.extractors.neural.network import Model, Network, speech_sample
 from featshard.extractors.neural.windows import MAX_WHOLE_SECONDS, MEMORY_BUDGET
+from featshard.extractors.records import Clock
 from featshard.extractors.spectral import whisper_mel
 from featshard.extractors.spectral.kaldi import Fbank, FbankSettings
 
@@ -23,21 +25,24 @@ class Family(Network):
     hop: int
     field: int  # the samples that one frame needs
     width: int
+    clock: Clock
     max_seconds = MAX_WHOLE_SECONDS
     cpu_batch_seconds = 30.0
     pads_itself = False
+    min_samples = 1  # beside what one frame needs
+    code: str | None = None  # a digest of the model's own, if that runs
 
     def __init__(self, checkpoint: Checkpoint, normalize: bool, adapter: str | None) -> None:
         self.checkpoint, self._normalize, self._adapter = checkpoint, normalize, adapter
         self.variant = [normalize, adapter]
         self.warnings: list[str] = []
+        self.notes: list[str] = []
 
-    @property
-    def frame_offset(self) -> int:
-        return self.hop - self.field
+    def choose_layers(self, setting: Layers) -> list[int]:
+        return choose(setting, self.depth)
 
     def num_frames(self, size: int) -> int:
-        return max(0, (size + self.frame_offset) // self.hop)
+        return self.clock.frames(size) or 0
 
     def test_batch(self) -> list[np.ndarray]:
         """A quiet item off the grid of frames, with an offset, lies before a loud one."""
@@ -69,6 +74,7 @@ class Wav2Vec2(Family):
         for kernel, stride in zip(checkpoint["conv_kernel"], checkpoint["conv_stride"], strict=True):
             self.field += (kernel - 1) * self.hop
             self.hop *= stride
+        self.clock = Clock(self.rate, self.hop, self.hop - self.field)
         if normalize is None and not given:
             self.warnings.append(
                 "the model has no preprocessor_config.json, so input is not normalised; set `normalize`"
@@ -88,6 +94,7 @@ class Wav2Vec2(Family):
 
 class W2vBert(Family):
     hop, field = 320, 560
+    clock = Clock(16_000, hop, -80)  # a last, odd filterbank frame gives a frame too
 
     def __init__(self, checkpoint: Checkpoint, normalize: bool | None, adapter: str | None) -> None:
         super().__init__(checkpoint, normalize is not False, adapter)
@@ -99,10 +106,6 @@ class W2vBert(Family):
         self.max_seconds = (
             math.sqrt(MEMORY_BUDGET / 4 / (self.width // heads + 3 * heads)) * self.hop / self.rate
         )
-
-    @property
-    def frame_offset(self) -> int:
-        return -80  # a last, odd filterbank frame gives a frame too
 
     def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
         from featshard.extractors.neural.models import w2v_bert
@@ -118,16 +121,13 @@ class W2vBert(Family):
 
 class Whisper(Family):
     hop, field = 2 * whisper_mel.HOP, 2 * whisper_mel.HOP
+    clock = Clock(16_000, hop, hop - 1)
     max_seconds = math.inf
     pads_itself = True
 
     def __init__(self, checkpoint: Checkpoint, normalize: bool | None, adapter: str | None) -> None:
         super().__init__(checkpoint, bool(normalize), adapter)
         self.depth, self.width = checkpoint["encoder_layers"], checkpoint["d_model"]
-
-    @property
-    def frame_offset(self) -> int:
-        return self.hop - 1
 
     def test_batch(self) -> list[np.ndarray]:
         return [speech_sample()]  # each item costs 30 seconds
@@ -152,20 +152,16 @@ _FAMILIES: dict[str, type[Wav2Vec2 | W2vBert | Whisper]] = {
 }
 
 
+def is_native(checkpoint: Checkpoint) -> bool:
+    """A subsampling adapter at the end changes the frame rate."""
+    return checkpoint.model_type in _FAMILIES and not checkpoint.config.get("add_adapter")
+
+
 def family_of(checkpoint: Checkpoint, name: str, normalize: bool | None, adapter: str | None) -> Family:
     config = checkpoint.config
-    heads = [head for head in config.get("architectures") or () if head.endswith("ForXVector")]
-    hint = "For speaker embeddings, use `extractor: speaker`"
-    if checkpoint.model_type not in _FAMILIES:
-        takes = f"{name} is of type {checkpoint.model_type}; `ssl` takes {', '.join(_FAMILIES)}."
-        raise FeatshardError(f"{takes} {hint}." if heads else takes)
-    if config.get("add_adapter"):
-        raise FeatshardError(f"{name} ends in a subsampling adapter, which `ssl` does not support.")
     if adapter and not config.get("adapter_attn_dim"):
         raise FeatshardError(f"{name} has no layers for language adapters. Remove `adapter`.")
     family = _FAMILIES[checkpoint.model_type](checkpoint, normalize, adapter)
-    if heads:
-        family.warnings.append(f"the model is a {heads[0]}, and `ssl` leaves out its head. {hint}")
     if config.get("adapter_attn_dim") and not adapter:
         family.warnings.append(
             "the model has an adapter for each language, and the one saved in its weights is used; "

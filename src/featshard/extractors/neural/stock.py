@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from featshard.errors import FeatshardError
-from featshard.extractors.neural import runtime, transfer, weights
+from featshard.extractors.neural import loading, transfer, weights
 from featshard.extractors.neural.layers import all_states
 from featshard.extractors.neural.network import Model
 
@@ -32,11 +32,11 @@ def _states(model: Any, inputs: Any) -> list[Tensor]:
 def wav2vec2(
     folder: Path, device: str, layers: Sequence[int], normalize: bool, adapter: Path | None
 ) -> Model:
-    model = runtime.load_model(folder, unused=("masked_spec_embed",))
+    model = loading.load_model(folder, unused=("masked_spec_embed",))
     if adapter:
         _load_adapter(model, adapter)
     model.to(device)
-    front_end = runtime.import_transformers().Wav2Vec2FeatureExtractor(do_normalize=normalize)
+    front_end = loading.import_transformers().Wav2Vec2FeatureExtractor(do_normalize=normalize)
     before_norm: list[Tensor] = []
     if model.config.do_stable_layer_norm:  # in older transformers, `hidden_states` end after the last norm
         model.encoder.layer_norm.register_forward_pre_hook(lambda _, given: before_norm.append(given[0][0]))
@@ -62,15 +62,15 @@ def _load_adapter(model: Any, file: Path) -> None:
 
 
 def w2v_bert(folder: Path, device: str, layers: Sequence[int], normalize: bool, bins: int) -> Model:
-    model = runtime.load_model(folder, unused=("masked_spec_embed",)).to(device)
-    front_end = runtime.import_transformers().SeamlessM4TFeatureExtractor(bins, num_mel_bins=bins)
+    model = loading.load_model(folder, unused=("masked_spec_embed",)).to(device)
+    front_end = loading.import_transformers().SeamlessM4TFeatureExtractor(bins, num_mel_bins=bins)
     options = {"sampling_rate": 16_000, "do_normalize_per_mel_bins": normalize}
     return _alone(lambda wave: _states(model, front_end([wave], **options)), layers)
 
 
 def whisper(folder: Path, device: str, layers: Sequence[int], normalize: bool, hop: int) -> Model:
-    encoder = runtime.load_model(folder, unused=("decoder.",)).get_encoder().to(device)
-    front_end = runtime.import_transformers().WhisperFeatureExtractor(encoder.config.num_mel_bins)
+    encoder = loading.load_model(folder, unused=("decoder.",)).get_encoder().to(device)
+    front_end = loading.import_transformers().WhisperFeatureExtractor(encoder.config.num_mel_bins)
     size = encoder.config.max_source_positions * hop
 
     def of_chunk(chunk: np.ndarray) -> list[Tensor]:
@@ -87,7 +87,7 @@ def whisper(folder: Path, device: str, layers: Sequence[int], normalize: bool, h
 
 
 def codec(folder: Path, device: str, codebooks: Sequence[int], hop: int) -> Model:
-    model = runtime.load_model(folder, unused=("decoder",)).to(device)
+    model = loading.load_model(folder, unused=("decoder",)).to(device)
     kind = model.config.model_type
     options = {"bandwidth": model.config.target_bandwidths[-1]} if kind == "encodec" else {}
 
@@ -103,7 +103,7 @@ class Text:
     """Text encoders take a masked batch."""
 
     def __init__(self, folder: Path, device: Any, dtype: Any, layers: Sequence[int], batched: bool) -> None:
-        self._encoder = encoder = runtime.load_model(folder, ("pooler.",)).to(device, dtype)
+        self._encoder = encoder = loading.load_model(folder, ("pooler.",)).to(device, dtype)
         self._batched = batched
         self._layers, self._padding = layers, getattr(encoder.config, "pad_token_id", None) or 0
         # RoBERTa's positions start after its padding index.

@@ -31,6 +31,8 @@ _TEST_TEXTS = (
 
 
 class TextSettings(ModelSettings, frozen=True, kw_only=True):
+    needs_tokenizer = True
+
     layers: Layers = None
     pooling: Literal["none", "cls", "mean"] = "none"
     truncate: bool = False
@@ -40,10 +42,7 @@ class TextEncoder(Network):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.is_native = self.has_kernels = checkpoint.model_type in _NATIVE
-        self.depth = (
-            checkpoint.config.get("n_layers") or checkpoint["num_hidden_layers"]
-        )  # DistilBERT's first
-        self.width = checkpoint.config.get("dim") or checkpoint["hidden_size"]
+        self.depth, self.width = checkpoint["num_hidden_layers"], checkpoint["hidden_size"]
         self.test_tokens: list[list[int]] = []
 
     def num_frames(self, size: int) -> int:
@@ -76,7 +75,9 @@ class Text(Pretrained):
 
     def __init__(self, settings: TextSettings, context: Context) -> None:
         self._settings, checkpoint = settings, Checkpoint(context.model)
-        if checkpoint.config.get("is_encoder_decoder") or "conv_stride" in checkpoint.config:
+        is_usual = "hidden_size" in checkpoint.config  # then transformers need not be imported to tell
+        has_decoder = (checkpoint.config if is_usual else checkpoint).get("is_encoder_decoder")
+        if has_decoder or checkpoint.preprocessor.get("sampling_rate") or "conv_stride" in checkpoint.config:
             raise FeatshardError(
                 f"{settings.model} is of type {checkpoint.model_type}; `text` takes a text encoder."
             )
@@ -96,11 +97,12 @@ class Text(Pretrained):
         self._tokenizing = threading.Lock()
 
     def load(self, device: str, threads: int) -> None:
-        from featshard.extractors.neural import runtime
+        from featshard.extractors.neural import loading
 
         checkpoint = self._encoder.checkpoint
-        self._tokenizer = runtime.load_tokenizer(checkpoint.folder)
-        positions = checkpoint.config.get("max_position_embeddings", 1 << 30)
+        self._tokenizer = loading.load_tokenizer(checkpoint.folder)
+        positions = checkpoint.get("max_position_embeddings", -1)
+        positions = positions if positions > 0 else 1 << 30
         self._encoder.test_tokens = [
             self._tokenizer(text)["input_ids"][: positions // 2] for text in _TEST_TEXTS
         ]

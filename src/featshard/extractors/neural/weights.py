@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from featshard.errors import FeatshardError
 from featshard.extractors.neural.checkpoint import WEIGHT_FILES, Unsupported
 from featshard.extractors.neural.ops.parts import Convolution, Linear, Norm
 from featshard.extractors.neural.ops.plain import Plain
@@ -87,3 +88,11 @@ def _usual(name: str) -> str:
         if name.endswith(ending):
             return name.removesuffix(ending) + usual
     return name
+
+
+def ctc_head(folder: Path, adapter: Path | None, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return its bias and weight, in float32. A language's adapter has its own."""
+    weights = Weights(folder, "", Plain(device, torch.float32), adapter)
+    if "lm_head.weight" not in weights:
+        raise FeatshardError(f"the model in {folder} lacks the weights of its CTC head. Remove `logits`.")
+    return weights.exact("lm_head.bias"), weights.exact("lm_head.weight")

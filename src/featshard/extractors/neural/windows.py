@@ -21,6 +21,7 @@ Start = Callable[[Sequence[np.ndarray]], Wait]
 class WindowSettings(ModelSettings, frozen=True, kw_only=True):
     window_seconds: Annotated[float, Meta(ge=1, le=1e5)] | None = None
     overlap_seconds: Annotated[float, Meta(ge=0)] | None = None  # None: a fifth of the window
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         if self.overlap_seconds is not None and self.overlap_seconds > (self.window_seconds or -1) / 2:

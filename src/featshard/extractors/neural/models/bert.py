@@ -44,7 +44,7 @@ class Bert:
         prefix = kind if kind in ("bert", "distilbert") else "roberta"
         weights, eps = Weights(checkpoint.folder, prefix, ops), config.get("layer_norm_eps", 1e-12)
         self._ops, self._layers = ops, layers
-        self._padding = config.get("pad_token_id", 1) if prefix == "roberta" else None
+        self._padding = config["pad_token_id"] if prefix == "roberta" else None
         self.first_position = 0 if self._padding is None else self._padding + 1
         self._words = weights.cast(weights.exact("embeddings.word_embeddings.weight"))
         positions = weights.exact("embeddings.position_embeddings.weight")
@@ -53,8 +53,8 @@ class Bert:
         self._positions, self._norm = weights.cast(positions), weights.norm("embeddings.LayerNorm", eps)
 
         names = _DISTILBERT if kind == "distilbert" else _BERT
-        heads = config.get("n_heads") or checkpoint["num_attention_heads"]
-        activation = blocks.activation_of(config.get("activation") or config.get("hidden_act", "gelu"))
+        heads = checkpoint["num_attention_heads"]
+        activation = blocks.activation_of(config["activation" if kind == "distilbert" else "hidden_act"])
         self._blocks = [
             blocks.Block(
                 blocks.Attention(

@@ -28,14 +28,14 @@ class Wav2Vec2:
         adapter: Path | None,
     ) -> None:
         self._checkpoint, self._ops, self._layers = checkpoint, ops, layers
-        self._eps = eps = checkpoint.config.get("layer_norm_eps", 1e-5)
-        self._norm_first = checkpoint.config.get("do_stable_layer_norm", False)
+        self._eps = eps = checkpoint["layer_norm_eps"]
+        self._norm_first = checkpoint["do_stable_layer_norm"]
         weights = Weights(checkpoint.folder, checkpoint["model_type"], ops, adapter)
         self._waveform = WaveformEncoder(checkpoint, weights, ops, field, normalize)
-        normed = checkpoint.model_type != "hubert" or checkpoint.config.get("feat_proj_layer_norm", True)
+        normed = checkpoint.model_type != "hubert" or checkpoint["feat_proj_layer_norm"]
         self._input_norm = weights.norm("feature_projection.layer_norm", eps) if normed else None
         self._projection = weights.linear("feature_projection.projection")
-        self._batch_norm = _batch_norm(weights) if f"{_POSITIONS}.batch_norm.weight" in weights else None
+        self._batch_norm = _batch_norm(weights) if checkpoint.get("conv_pos_batch_norm") else None
         self._positions = weights.convolution(
             f"{_POSITIONS}.conv",
             groups=checkpoint["num_conv_pos_embedding_groups"],
@@ -66,7 +66,7 @@ class Wav2Vec2:
                 ops,
                 weights.linear(f"{name}.feed_forward.intermediate_dense"),
                 weights.linear(f"{name}.feed_forward.output_dense"),
-                blocks.activation_of(checkpoint.config.get("hidden_act", "gelu")),
+                blocks.activation_of(checkpoint["hidden_act"]),
             ),
             weights.norm(f"{name}.final_layer_norm", self._eps),
             adapter,

@@ -33,11 +33,11 @@ class WaveformEncoder:
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, ops: Plain, field: int, normalize: bool
     ) -> None:
-        if checkpoint.config.get("feat_extract_activation", "gelu") != "gelu":
+        if checkpoint["feat_extract_activation"] != "gelu":
             raise Unsupported(f"its convolutions end in {checkpoint['feat_extract_activation']}")
         strides = checkpoint["conv_stride"]
         self._ops, self._field, self._hop, self._normalize = ops, field, math.prod(strides), normalize
-        self._grouped = checkpoint.config.get("feat_extract_norm", "group") == "group"
+        self._grouped = checkpoint["feat_extract_norm"] == "group"
         weight = weights.exact(f"{_LAYERS}.0.conv.weight")[:, 0].T.contiguous()
         self._first = FirstLayer(
             *(

@@ -16,7 +16,7 @@ class WavLM(Wav2Vec2):
     def _position_bias(self, weights: Weights, name: str) -> GatedBias:
         if self._by_distance is None:
             values = weights.exact(f"{name}.rel_attn_embed.weight")
-            buckets = _buckets(len(values) // 2, self._checkpoint.config.get("max_bucket_distance", 800))
+            buckets = _buckets(len(values) // 2, self._checkpoint["max_bucket_distance"])
             self._by_distance = values[buckets.to(values.device)].T.contiguous()
         return GatedBias(
             self._by_distance,

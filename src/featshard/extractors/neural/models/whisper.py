@@ -93,7 +93,7 @@ def _block(checkpoint: Checkpoint, weights: Weights, ops: Plain, name: str) -> b
             ops,
             weights.linear(f"{name}.fc1"),
             weights.linear(f"{name}.fc2"),
-            blocks.activation_of(checkpoint.config.get("activation_function", "gelu")),
+            blocks.activation_of(checkpoint["activation_function"]),
         ),
         weights.norm(f"{name}.final_layer_norm"),
     )

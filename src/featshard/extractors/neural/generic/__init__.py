@@ -1,0 +1,1 @@
+"""Models that we have no code for. They run through their own processor and public call."""

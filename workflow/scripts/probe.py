@@ -1,0 +1,3 @@
+from featshard.workflow import steps
+
+steps.probe(snakemake)
