@@ -317,7 +317,7 @@ def reader_of(member, values, folder, part="", dedup=False):
     centroids.write(path := folder / f"{provenance.id}.npy", values, provenance)
     file = centroids.Centroids(provenance, len(values), path=str(path))
     return Kmeans(
-        KmeansSettings(clusters=2, dedup=dedup), Context(upstream=member, part=part, centroids=file)
+        KmeansSettings(clusters=2, dedup=dedup), Context(inputs=(member,), part=part, centroids=file)
     )
 
 
