@@ -2,6 +2,7 @@ import compileall
 import functools
 import os
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +35,10 @@ def shared_data() -> Path:
 
 
 def pytest_runtest_setup(item):
+    # Hypothesis asks every module for its file, and SpeechBrain's lazy ones then fail to import.
+    for name in [name for name in sys.modules if name.startswith("speechbrain.")]:
+        if type(sys.modules[name]).__module__ == "speechbrain.utils.importutils":
+            del sys.modules[name]
     if item.get_closest_marker("cuda"):
         import torch
 

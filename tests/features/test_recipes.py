@@ -29,7 +29,8 @@ def features_of(entry, folder=FOLDER):
 @pytest.mark.parametrize("case", RELEASED, ids=lambda case: "-".join(map(str, case["config"].values())))
 def test_released_features_keep_their_recipes_and_entries(case):
     for name, feature in features_of(case["config"]).items():
-        entry = feature.describe() | {"recipe": feature.recipe_by_bytes or feature.recipe}
+        entry = feature.describe() | {"recipe": [feature.recipe, *feature.released_recipes][-1]}
+        entry.pop("tracked", None)
         assert json.loads(json.dumps(entry).replace(f"{FOLDER}/", "")) == case["entries"][name]
 
 

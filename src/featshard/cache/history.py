@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from featshard.cache.timing import Timing
+from featshard.extractors.user import observed
 from featshard.format.staging import STATE_FOLDER
 from featshard.format.tar import Tar
 from featshard.util.files import write_json
@@ -51,6 +52,7 @@ class History(msgspec.Struct):
     discarded: set[str] = set()  # identities of the tars, and ids of the centroids, that a redo has ruled out
     roots: dict[str, str] = {}  # see `upgrade.root_of`
     aliases: dict[str, str] = {}  # for a recipe, the name that an earlier release gave to the same arrays
+    classes: observed.Observations = {}  # what users' classes were seen to import and to write
     probes: dict[str, dict[str, Any]] = {}  # what each probe of a model found, by its key
 
     def learn(self, status: TarStatus) -> None:
@@ -136,6 +138,7 @@ def load_history(output: Path) -> History:
     history = History()
     with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         history = msgspec.json.decode(history_path(output).read_bytes(), type=History)
+    observed.add_saved(history.classes, output / STATE_FOLDER)
     for folder in run_folders(output):
         for status in read_statuses(folder):
             history.learn(status)

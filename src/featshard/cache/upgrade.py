@@ -1,13 +1,14 @@
-"""All that a run does differently for an output of featshard 0.1. See docs/upgrading.md.
+"""All that a run does differently for an output of an earlier release. See docs/upgrading.md.
 
-Its tars name neither the root of their audio nor the checksums of its samples. Both are found out here and
-kept beside the stores, so the tars stay as they are, and the rest of the code meets one kind of tar.
+The tars of featshard 0.1 name neither the root of their audio nor the checksums of its samples, and the
+recipes of 0.1 and 0.2 cover less of a user's class. What is lacking is found out here and kept beside the
+stores, so the tars stay as they are, and the rest of the code meets one kind of tar.
 """
 
 import fcntl
 import shutil
 import sqlite3
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import numpy as np
 
 from featshard.cache.item_audio import ItemAudio
 from featshard.errors import FeatshardError
+from featshard.extractors.user import dependencies, observed
 from featshard.features.feature import Feature
 from featshard.format.staging import STATE_FOLDER
 from featshard.format.tar import Entry, Table, Tar, root_digest, shard_files
@@ -29,6 +31,31 @@ _SAMPLE = 2  # items of a tar that are computed again
 _TOLERANCE, _MODEL_TOLERANCE = 1e-3, 2e-2
 Recompute = Callable[[Sequence[Item]], Sequence[np.ndarray | None]]
 Each = Callable[..., Iterable[Any]]  # `map`, or that of a pool
+
+
+def adopt_recipes(
+    features: Iterable[Feature],
+    stored: Collection[str],
+    aliases: dict[str, str],
+    classes: observed.Observations,
+) -> bool:
+    """Let classes as they are now stand for the arrays that a release stored. Say whether any did.
+
+    A released recipe is adopted once. It would also match after an edit of a file that it never covered.
+    """
+    count = len(aliases)
+    for feature in features:
+        if feature.recipe in stored or feature.also or not (found := feature.dependencies):
+            continue
+        taken = {name for recipe, name in aliases.items() if recipe not in feature.released_recipes}
+        names = (aliases.get(recipe, recipe) for recipe in feature.released_recipes)
+        if name := next((name for name in names if name in stored and name not in taken), None):
+            aliases[feature.recipe] = name
+            # No job has seen which files it imports by a computed name.
+            guessed = dependencies.digests_of(map(Path, found.guessed), Path(found.root))
+            observed.add_all(classes, {found.key: observed.Observed({found.fingerprint: guessed})})
+            observed.add_all(classes, {found.key: found.observed})
+    return len(aliases) > count
 
 
 def root_of(tar: Tar, known_roots: Mapping[str, str], otherwise: str) -> str:

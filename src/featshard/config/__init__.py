@@ -193,6 +193,7 @@ def schema() -> dict[str, Any]:
             features[-1]["additionalProperties"] = True
     features.append(schema_of(FeatureSettings) | {"additionalProperties": True})
     features[-1]["properties"]["extractor"] = {"type": "string", "pattern": ":"}
+    features[-1]["properties"]["depends_on"] = {"description": "Files and folders that decide the values."}
     top = schema_of(RunSettings)
     paths = {"type": "array", "items": {"type": "string"}, "minItems": 1}
     top["properties"] |= {"sources": named(schema_of(SourceSettings), paths), "features": named(*features)}

@@ -13,9 +13,9 @@ from msgspec import Meta, structs
 from featshard import extractors
 from featshard.config.paths import find_input
 from featshard.errors import FeatshardError, suggest
-from featshard.extractors import user_code
 from featshard.extractors.custom import CustomSettings, declared_arrays
 from featshard.extractors.per_source import FEATS, OFFSETS
+from featshard.extractors.user import loading, options
 from featshard.format.encodings import Dtype
 from featshard.format.metadata import BASE_COLUMNS
 from featshard.util import settings
@@ -57,11 +57,11 @@ class FeatureConfig:
 
     def own_values(self) -> dict[str, Any]:
         """Return the extractor's keys as a config would give them."""
-        values = dict(msgspec.to_builtins(self.own))
         if isinstance(self.own, CustomSettings):
-            return dict(values["options"])
-        options = values.pop("options") if isinstance(self.own, OpenSettings) else {}
-        return values | dict(options)
+            return dict(options.for_json(self.own.options))
+        values = dict(msgspec.to_builtins(self.own))
+        further = values.pop("options") if isinstance(self.own, OpenSettings) else {}
+        return values | dict(further)
 
     @property
     def named(self) -> list[tuple[str, str]]:
@@ -104,7 +104,7 @@ def _with_parts(name: str, feature: FeatureConfig) -> dict[str, FeatureConfig]:
             f"{name}_{one}": FeatureConfig(plain, own, name, part=one) for one in further
         }
     try:
-        arrays = declared_arrays(user_code.load_class(own.target)[0])
+        arrays = declared_arrays(loading.load_class(own.target).kind)
     except FeatshardError as error:
         raise FeatshardError(f"`features.{name}`: {error}") from None
     if arrays and common.source_feats:
@@ -174,10 +174,9 @@ def parse_feature(name: str, entry: object, folder: Path) -> FeatureConfig:
     kind = extractors.find(common.extractor, f"`{where}.extractor`")
     own = {key: given[key] for key in given if key not in common_keys}
     if extractors.is_custom(common.extractor):
-        common = structs.replace(common, extractor=user_code.locate(common.extractor, folder))
-        return FeatureConfig(
-            common, settings.parse(CustomSettings, {"target": common.extractor, "options": own}, where)
-        )
+        common = structs.replace(common, extractor=loading.locate(common.extractor, folder))
+        values = {"target": common.extractor, "options": own, "folder": str(folder)}
+        return FeatureConfig(common, settings.parse(CustomSettings, values, where))
     if issubclass(kind.Settings, OpenSettings):
         declared = own.keys() & set(kind.Settings.__struct_fields__) - {"options"}
         own = {key: own[key] for key in declared} | {"options": {k: own[k] for k in own if k not in declared}}
@@ -192,5 +191,5 @@ def _is_users(key: str, given: Mapping[str, Any], folder: Path) -> bool:
     target = given["extractor"]
     if key != "store" or key not in given or not (isinstance(target, str) and extractors.is_custom(target)):
         return False
-    kind, _ = user_code.load_class(user_code.locate(target, folder))
+    kind = loading.load_class(loading.locate(target, folder)).kind
     return not isinstance(given[key], bool) or key in inspect.signature(kind).parameters

@@ -11,6 +11,7 @@ from msgspec import Meta
 from featshard.audio import Audio
 from featshard.errors import FeatshardError, ItemError
 from featshard.extractors.records import Input, Output, Resources
+from featshard.extractors.user.dependencies import Dependencies
 from featshard.format.centroids import Centroids
 from featshard.format.moments import Sums
 from featshard.util import settings
@@ -57,6 +58,7 @@ class Context:
     model_revision: str = field(default="", kw_only=True)
     model_is_local: bool = field(default=False, kw_only=True)
     probed: Mapping[str, Any] | None = field(default=None, kw_only=True)  # see `NeedsProbe`
+    dependencies: Dependencies | None = field(default=None, kw_only=True)  # of a user's class, as planned
 
     @property
     def upstream(self) -> "Extractor | None":

@@ -1,16 +1,20 @@
 """A user's extractor, named as `module:Class`. See docs/extractors.md."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import numpy as np
 from msgspec import UNSET, Meta, UnsetType, structs
 
 from featshard.errors import FeatshardError
-from featshard.extractors import user_code
 from featshard.extractors.base import Computed, Context, Example, Extractor, Wait
 from featshard.extractors.records import MARKS, TEXT, Clock, Input, Output, Resources
+from featshard.extractors.user import dependencies, loading, options, released, syntax
+from featshard.extractors.user.monitor import Monitor
+from featshard.extractors.user.observed import Observed
+from featshard.extractors.user.watch import Watch
 from featshard.format.encodings import Dtype, Kind
 from featshard.util.files import digest
 from featshard.util.settings import Settings, parse
@@ -21,10 +25,12 @@ _FRAMES_PER_SECOND = 50  # a guess, for the budget of a batch of arrays
 
 
 class CustomSettings(Settings, frozen=True, kw_only=True):
-    locators = ("target",)
+    locators = ("target", "options", "folder", "as_stored")  # `Dependencies` stands for them
 
     target: str
-    options: dict[str, Any]  # the class's keyword arguments
+    options: dict[str, Any]  # the class's keyword arguments, and `depends_on`
+    folder: str  # of the config
+    as_stored: dependencies.AsStored = dependencies.AsStored()
 
 
 class Declared(Settings, frozen=True, kw_only=True):
@@ -58,25 +64,27 @@ class Custom(Extractor):
     Settings = CustomSettings
 
     def __init__(self, settings: CustomSettings, context: Context) -> None:
-        kind, code = user_code.load_class(settings.target)
+        self._monitor = Monitor(context.dependencies) if context.dependencies else None
+        self._settings, self._loaded = settings, loading.load_class(settings.target)
+        self._released_files = released.files_of(self._loaded.module)
+        self._watch, self._root = Watch(self._loaded.file), syntax.import_root(self._loaded.file)
+        kind = self._loaded.kind
+        self._arguments = options.arguments_for(kind, settings.options)
         try:
-            self._user = user = kind(**settings.options)
+            with self._watch:  # with a copy, which it may change
+                self._user = user = kind(**options.from_text(options.to_text(self._arguments)))
         except Exception as error:
             raise FeatshardError(
-                f"{kind.__name__} cannot be made with the keys {list(settings.options)} "
+                f"{kind.__name__} cannot be made with the keys {list(self._arguments)} "
                 f"({type(error).__name__}: {error}). Correct the class, or the feature's keys."
             ) from None
-        version = str(getattr(user, "version", ""))
+        self._version = str(getattr(user, "version", ""))
         self._reads = _inputs_of(user, len(context.inputs))
         self._part, self._members = context.part, [self]
         self._declared = declared_arrays(kind).get(context.part, Declared())
-        self.fingerprint = digest(code.by_syntax, version)
-        self.fingerprint_by_bytes = (
-            digest(code.by_bytes, version) if self._reads in (["audio"], ["text"]) else None
-        )
+        self.fingerprint = digest(self._version, context.part)
         if context.part:
-            self.shares = (settings.target, digest(settings.options))
-            self.fingerprint, self.fingerprint_by_bytes = f"{self.fingerprint} {context.part}", None
+            self.shares = (settings.target, options.to_text(settings.options))
         rate = getattr(user, "sample_rate", None)
         if "audio" in self._reads and (not isinstance(rate, int) or rate <= 0):
             raise FeatshardError(f"{kind.__name__} needs a `sample_rate` attribute, such as 16000.")
@@ -103,6 +111,27 @@ class Custom(Extractor):
             cpu_speed=20.0 if on_gpu else 500.0,
         )
 
+    def find_dependencies(self, known: Mapping[str, Observed]) -> dependencies.Dependencies:
+        own = self._settings
+        return dependencies.find(
+            self._loaded, self._watch, own.options, Path(own.folder), known, own.as_stored
+        )
+
+    def as_released(self) -> tuple[released.ReleasedSettings, list[str]]:
+        """Return the settings and the fingerprints that the recipes of 0.2 and 0.1 were made from."""
+        fingerprints = [digest(code, self._version) for code in released.code_digests(self._released_files)]
+        if self._part or self._reads not in (["audio"], ["text"]):
+            fingerprints = [f"{fingerprints[0]} {self._part}".strip()]
+        settings = released.ReleasedSettings(options=self._arguments)
+        # Their jobs were given other values than such options.
+        return settings, fingerprints if options.fit_json(self._arguments) else []
+
+    def _run(self, function: Any, *arguments: Any) -> Any:
+        loading.prefer(self._root)
+        with self._watch:
+            result = function(*arguments)
+            return list(result) if isinstance(result, Iterator) else result
+
     def _stated(self, name: str, default: Any = None) -> Any:
         own = getattr(self._declared, name)
         return getattr(self._user, name, default) if own is UNSET else own
@@ -128,7 +157,7 @@ class Custom(Extractor):
 
     def load(self, device: str, threads: int) -> None:
         if hasattr(self._user, "load"):
-            self._user.load(device)
+            self._run(self._user.load, device)
 
     def num_frames(self, num_samples: int) -> int | None:
         return self._user.num_frames(num_samples) if self._is_counted else None
@@ -153,10 +182,12 @@ class Custom(Extractor):
     def start(self, inputs: Sequence[list[Any]]) -> Wait:
         lists = [list(values) for values in zip(*inputs, strict=True)]
         lengths = list(map(len, lists[self._reads.index("audio")])) if self.input.sample_rate else []
-        if isinstance(returned := self._user(*lists), Mapping | str):
+        if isinstance(returned := self._run(self._user, *lists), Mapping | str):
             raise TypeError(
                 f"it returned one {type(returned).__name__}; return a list, with a result for each input"
             )
+        if self._monitor:
+            self._monitor.check(self._watch, self.state_folder)
         rows = [[member._array_in(value) for member in self._members] for value in returned]
         if len(rows) != len(inputs):
             raise ValueError(f"it returned {len(rows)} arrays for {len(inputs)} inputs")

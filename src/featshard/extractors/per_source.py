@@ -23,17 +23,18 @@ class PerSource(Extractor):
             rate = None
         if rate is None or inner.num_frames(rate) is None:
             raise FeatshardError("`source_feats` needs a feature with frames that is computed from audio.")
-        self._inner, self.input = inner, structs.replace(inner.input, per_source=True)
-        self.fingerprint = f"{self.tag} {inner.version} {inner.fingerprint}"
-        by_bytes = getattr(inner, "fingerprint_by_bytes", None)
-        self.fingerprint_by_bytes = by_bytes and f"{self.tag} {inner.version} {by_bytes}"
+        self.inner, self.input = inner, structs.replace(inner.input, per_source=True)
+        self.fingerprint = self.fingerprint_with(inner.fingerprint)
+
+    def fingerprint_with(self, inner: str | None) -> str:
+        return f"{self.tag} {self.inner.version} {inner}"
 
     def prepare(self, example: Example) -> Any:
         parts = [Example(sound, warnings=example.warnings) for sound in example.sources] or [example]
-        return [self._inner.prepare(part) for part in parts]
+        return [self.inner.prepare(part) for part in parts]
 
     def seconds(self, waves: Any) -> float:
-        return len(waves) * max(map(self._inner.seconds, waves))
+        return len(waves) * max(map(self.inner.seconds, waves))
 
 
 class SourceFeats(PerSource):
@@ -46,11 +47,11 @@ class SourceFeats(PerSource):
         self.resources = inner.resources
 
     def load(self, device: str, threads: int) -> None:
-        self._inner.state_folder = self.state_folder
-        self._inner.load(device, threads)
+        self.inner.state_folder = self.state_folder
+        self.inner.load(device, threads)
 
     def __call__(self, mixtures: Sequence[Any]) -> list[np.ndarray]:
-        arrays = iter(self._inner([wave for waves in mixtures for wave in waves]))
+        arrays = iter(self.inner([wave for waves in mixtures for wave in waves]))
         return [np.concatenate(list(itertools.islice(arrays, len(waves)))) for waves in mixtures]
 
 
@@ -65,14 +66,14 @@ class SourceOffsets(PerSource):
         rate = self.input.sample_rate or 0
         waves = [sound.at(rate) for sound in example.sources] or [example.wave(rate)]
         for wave in waves:
-            self._inner.check(wave)
+            self.inner.check(wave)
         return [len(wave) for wave in waves]
 
     def seconds(self, lengths: Any) -> float:
         return 0.0
 
     def __call__(self, mixtures: Sequence[Any]) -> list[np.ndarray]:
-        counts = ([self._inner.num_frames(length) or 0 for length in lengths] for lengths in mixtures)
+        counts = ([self.inner.num_frames(length) or 0 for length in lengths] for lengths in mixtures)
         return [np.cumsum([0, *frames[:-1]]) for frames in counts]
 
 

@@ -13,6 +13,9 @@ from featshard.errors import FeatshardError
 from featshard.extractors import per_source
 from featshard.extractors.base import Context, Extractor, NeedsProbe
 from featshard.extractors.custom import Custom
+from featshard.extractors.user import options
+from featshard.extractors.user.dependencies import Dependencies
+from featshard.extractors.user.observed import Observations
 from featshard.features import recipe
 from featshard.features.feature import Feature, Storage
 from featshard.features.hub import Model
@@ -36,6 +39,7 @@ def make_feature(
     aliases: Aliases | None = None,
     centroids: Centroids | None = None,
     probed: Probed | None = None,
+    observed: Observations | None = None,
 ) -> Feature:
     common, extractor = config.common, _build(name, config, model, inputs, like, centroids, probed)
     output = extractor.output
@@ -47,16 +51,32 @@ def make_feature(
     if problem := _misfit(config, extractor, storage, inputs):
         raise FeatshardError(f"feature {name!r}: {problem}")
 
-    def recipe_for(stored: Storage, fingerprint: str | None = extractor.fingerprint) -> str:
+    def recipe_for(stored: Storage, fingerprint: str | None, own: settings.Settings = config.own) -> str:
         if inputs:
             fingerprint = digest(fingerprint, *(other.recipe for other in inputs))
-        own = partial(recipe.recipe_of, common.extractor, extractor.version, config.own)
-        return own(model.revision if model else None, stored.dtype, stored.entry(), fingerprint)
+        revision, version = model.revision if model else None, extractor.version
+        return recipe.recipe_of(
+            common.extractor, version, own, revision, stored.dtype, stored.entry(), fingerprint
+        )
 
-    known_as, plain = (aliases or {}).get, recipe_for(storage)
-    others = {recipe_for(other): other for other in _convertible(extractor, storage, model, common.extractor)}
-    by_bytes = (
-        extractor.fingerprint_by_bytes if isinstance(extractor, Custom | per_source.PerSource) else None
+    fingerprint, dependencies, released = extractor.fingerprint, None, []
+    wrapper = extractor if isinstance(extractor, per_source.PerSource) else None
+    if isinstance(custom := wrapper.inner if wrapper else extractor, Custom):
+        try:
+            dependencies = custom.find_dependencies(observed or {})
+        except FeatshardError as error:
+            raise FeatshardError(f"feature {name!r}: {error}") from None
+        fingerprint, (own, earlier) = digest(fingerprint, dependencies.fingerprint), custom.as_released()
+        released = [
+            recipe_for(storage, wrapper.fingerprint_with(one) if wrapper else one, own) for one in earlier
+        ]
+
+    def named(stored: Storage) -> str:
+        return (aliases or {}).get(plain := recipe_for(stored, fingerprint), plain)
+
+    plain, convertible = (
+        recipe_for(storage, fingerprint),
+        _convertible(extractor, storage, model, common.extractor),
     )
     return Feature(
         name=name,
@@ -77,10 +97,11 @@ def make_feature(
         notes=tuple(extractor.notes),
         probed=probed,
         storage=storage,
-        recipe=known_as(plain, plain),
-        also=plain if known_as(plain) else None,
-        convertible={known_as(name, name): other for name, other in others.items()},
-        recipe_by_bytes=by_bytes and recipe_for(storage, by_bytes),
+        recipe=named(storage),
+        also=plain if named(storage) != plain else None,
+        convertible={named(other): other for other in convertible},
+        dependencies=dependencies,
+        released_recipes=tuple(released),
     )
 
 
@@ -91,6 +112,7 @@ def make_features(
     passed_over: tuple[type[FeatshardError], ...] = (),
     centroids_of: CentroidsOf | None = None,
     probes: Probes | None = None,
+    observed: Observations | None = None,
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Return the features, and the cause for each that lacks a probe or met an error in `passed_over`."""
     made: dict[str, Feature] = {}
@@ -119,6 +141,7 @@ def make_features(
                 like=like and made[like],
                 aliases=aliases,
                 centroids=centroids,
+                observed=observed,
             )
             try:
                 made[name] = with_probe()
@@ -140,10 +163,22 @@ def extractor_of(feature: Feature) -> Extractor:
     """Build a feature's extractor again, where it is to compute."""
     values = msgspec.to_builtins(feature.common)
     del values["store"]  # it may be a key of a user's class too
-    values |= recipe.restored(feature.common.extractor, feature.settings)
+    planned = feature.dependencies
+    values |= (
+        options.from_text(planned.options)
+        if planned
+        else recipe.restored(values["extractor"], feature.settings)
+    )
     config = replace(parse_feature(feature.name, values, Path.cwd()), role=feature.role, part=feature.part)
     extractor = _build(
-        feature.name, config, feature.model, feature.inputs, feature.like, feature.centroids, feature.probed
+        feature.name,
+        config,
+        feature.model,
+        feature.inputs,
+        feature.like,
+        feature.centroids,
+        feature.probed,
+        planned,
     )
     if extractor.fingerprint != feature.fingerprint:
         raise FeatshardError(
@@ -161,6 +196,7 @@ def _build(
     like: Feature | None,
     centroids: Centroids | None,
     probed: Probed | None,
+    dependencies: Dependencies | None = None,
 ) -> Extractor:
     context = Context(
         Path(model.folder) if model else None,
@@ -171,6 +207,7 @@ def _build(
         model_revision=model.revision if model else "",
         model_is_local=bool(model and model.is_local),
         probed=probed,
+        dependencies=dependencies,
     )
     try:
         extractor = extractors.find(config.common.extractor)(config.own, context)

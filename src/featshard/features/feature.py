@@ -10,6 +10,7 @@ import numpy as np
 from featshard import audio
 from featshard.config import FeatureSettings
 from featshard.extractors.records import Input, Output, Resources
+from featshard.extractors.user.dependencies import Dependencies
 from featshard.features.hub import Model
 from featshard.format import encodings, moments
 from featshard.format.centroids import Centroids
@@ -53,8 +54,10 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     recipe: str
     # Other recipes whose arrays give this feature's exactly, once they are cast and encoded.
     convertible: dict[str, Storage]
-    # What the recipe is called where a user's code was digested byte for byte, comments and all.
-    recipe_by_bytes: str | None = None
+    dependencies: Dependencies | None = None  # of a user's class
+    released_recipes: tuple[
+        str, ...
+    ] = ()  # what featshard 0.2 and 0.1 would call this recipe of such a class
     also: str | None = None  # what the recipe would be called, had the output not known it by that name
 
     @cached_property
@@ -157,6 +160,8 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "resampler": audio.RESAMPLER if self.input.sample_rate else None,
             "recipe": self.recipe,
             **({"probe": self.probed} if self.probed else {}),
+            **({"also": self.also} if self.also else {}),
+            **({"tracked": self.dependencies.entry()} if self.dependencies else {}),
             **({"part": self.part} if self.part else {}),
             **({"centroids": units.file_name, "clusters": units.clusters} if units else {}),
             **({"from": inputs if len(inputs) > 1 else inputs[0]} if inputs else {}),

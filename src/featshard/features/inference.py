@@ -7,14 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import structs
 
 from featshard.audio import Audio
 from featshard.config import parse_feature
-from featshard.errors import FeatshardError
+from featshard.errors import FeatshardError, listed
 from featshard.extractors import per_source
 from featshard.extractors.base import Example
+from featshard.extractors.custom import CustomSettings
+from featshard.extractors.user import options
+from featshard.extractors.user.dependencies import AsStored
+from featshard.extractors.user.observed import Observations
 from featshard.features import hub, recipe
 from featshard.features.building import make_feature
 from featshard.features.engine import Engine
@@ -37,7 +42,8 @@ class StoredExtractor:
     ) -> None:
         if unknown := set(paths) - set(_PATHS):
             raise TypeError(f"extractor() got an unknown argument {unknown.pop()!r}")
-        self._feature = _restore(name, entry, paths, read)
+        observed = msgspec.convert(entry.get("observed", {}), Observations)
+        self._feature = _restore(name, entry, paths, read, observed)
         self._engines = [
             Engine(feature, "cpu" if feature.resources.gpu == "never" else device)
             for feature in self._feature.lineage.values()
@@ -74,16 +80,28 @@ class StoredExtractor:
         return Example(text=first, columns=columns)
 
 
-def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read: ReadFile) -> Feature:
+def _restore(
+    name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read: ReadFile, observed: Observations
+) -> Feature:
     """Make a feature from its entry in `dataset.yaml`."""
-    inputs = tuple(_restore(other["name"], other, paths, read) for other in inputs_in(entry))
-    like = _restore(entry["like"]["name"], entry["like"], paths, read) if "like" in entry else None
+    inputs = tuple(_restore(other["name"], other, paths, read, observed) for other in inputs_in(entry))
+    like = _restore(entry["like"]["name"], entry["like"], paths, read, observed) if "like" in entry else None
     is_chosen = entry["encoding"] in ("npy", "lilcom", "torch")  # the others are the extractor's own
     keys = ("extractor", "dtype", "tick_power", *(["encoding"] if is_chosen else []))
     values = {key: entry[key] for key in keys if key in entry}
-    values |= recipe.restored(entry["extractor"], entry["settings"])
-    values |= {key: path for key, path in paths.items() if _is_meant(key, path, values)}
-    config, model = replace(parse_feature(name, values, Path.cwd()), part=entry.get("part", "")), None
+    tracked = entry.get("tracked", {})
+    exact = options.from_text(tracked["options"]) if "options" in tracked else entry["settings"]
+    values |= recipe.restored(entry["extractor"], exact)
+    moved = {key: path for key, path in paths.items() if _is_meant(key, path, values)}
+    stored_in = Path(tracked.get("folder", Path.cwd()))
+    config = parse_feature(name, values | moved, Path.cwd() if "extractor" in moved else stored_in)
+    config, model = replace(config, part=entry.get("part", "")), None
+    if isinstance(config.own, CustomSettings) and tracked:
+        before = {key: options.portable(str(values[key]), stored_in) for key in moved.keys() - {"extractor"}}
+        config = replace(
+            config, own=structs.replace(config.own, as_stored=AsStored(tracked["module"], before))
+        )
+    values |= moved
     if config.common.source_feats:
         config = replace(config, role=name if name in per_source.ROLES else per_source.FEATS)
     if entry["model"]:
@@ -101,11 +119,15 @@ def _restore(name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read
         aliases=aliases,
         centroids=stored,
         probed=entry.get("probe"),
+        observed=observed,
     )
-    if entry["recipe"] not in (feature.recipe, feature.recipe_by_bytes):
+    recipes = {feature.recipe, *(() if tracked else feature.released_recipes)}
+    if recipes.isdisjoint([entry["recipe"], entry.get("also")]):
+        changed = feature.dependencies.changed_since(tracked) if feature.dependencies and tracked else []
+        which = f" ({listed(changed)} changed)" if changed else ""
         raise FeatshardError(
             f"feature {name!r} was stored with another model, centroids or extractor code than is found "
-            "now. Pass `model=`, `kmeans=` or `extractor=` with the path of the original."
+            f"now{which}. Pass `model=`, `kmeans=` or `extractor=` with the path of the original."
         )
     return structs.replace(feature, recipe=entry["recipe"])
 

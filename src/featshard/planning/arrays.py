@@ -85,7 +85,7 @@ def find(
         stale = [_StaleTar(number, task) for number, task in tasks.items() if number in plan.examined]
         lacking: list[_StaleTar] = []
         for tar in stale:
-            has_own = tar.task.reason not in ("new", "settings or model changed")
+            has_own = tar.task.has_own
             if has_own and not lacking:
                 search.examine(tar)
             if lacking or not has_own or tar.lacking:

@@ -25,6 +25,7 @@ from featshard.util import units
 LARGE_TAR = 10e9
 _WRAPPING = 2100  # bytes per item: two tar headers, padding, KEY.json and the record's entry
 _FILES_PER_STORE = 5
+_SHOWN_FILES = 20
 _OUTGROWN = 3  # times the audio that a fit saw
 _WORTH_SAVING = 10.0  # seconds of start-up
 _JOB_NAMES = {
@@ -92,6 +93,7 @@ def of_source(
                 f"a tar of {plan.name}/{name} would be about {units.size(largest)}, over 10 GB. "
                 "Lower `shard_size`, or store fewer layers or `dtype: float16`."
             )
+    lines += dict.fromkeys(_tracked_files(plan))
     lines += dict.fromkeys(
         note for one in plan.features.values() for note in one.notes if plan.tasks.get(one.name)
     )
@@ -119,6 +121,27 @@ def _fit(plan: SourcePlan, record: PlanRecord, fit: PendingFit) -> str:
         f"fit for {name}: 1 {'GPU' if job.rule == 'fit_gpu' else 'CPU'} job learns {settings.clusters:,} "
         f"centroids from up to {(settings.fit or FitSettings()).hours:g} h of {upstream}, {way}"
     )
+
+
+def _tracked_files(plan: SourcePlan) -> Iterator[str]:
+    for name, feature in plan.features.items():
+        if not (found := feature.dependencies):
+            continue
+        name, seen = plan.configs[name].part_of or name, found.observed
+        imported = [one for one in seen.used.get(found.fingerprint, {}) if not Path(one).is_absolute()]
+        yield f"{name} is redone when these change: {_some([*found.digests(), *imported])}"
+        if seen.written:
+            yield f"{name} writes these itself, so they do not count: {_some(list(seen.written))}"
+        if folders := found.untracked_folders:
+            yield (
+                f"{name} does not track the folder{'s' * (len(folders) > 1)} {_some(folders)}: "
+                "list what decides its values in `depends_on`"
+            )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = [f"{len(names) - _SHOWN_FILES:,} more"] * (len(names) > _SHOWN_FILES)
+    return listed([*names[:_SHOWN_FILES], *more]) if names else "nothing"
 
 
 def _outgrown_fits(plan: SourcePlan, config: Config) -> Iterator[str]:

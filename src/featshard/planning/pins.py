@@ -5,10 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from featshard.cache import upgrade
 from featshard.cache.history import History
 from featshard.config import FeatureConfig
 from featshard.errors import FeatshardError
+from featshard.extractors import is_custom
 from featshard.extractors.base import NamedModel
+from featshard.extractors.user import observed
 from featshard.features import hub
 from featshard.features.building import CentroidsOf, make_features
 from featshard.features.feature import Feature
@@ -35,31 +40,28 @@ def pinned_features(
             models[own.model, own.revision] = _pin_model(own, output, history)
         return models[own.model, own.revision]
 
+    entries = (
+        list(_entries(output)) if any(is_custom(one.common.extractor) for one in configs.values()) else []
+    )
+    for entry in entries:  # the stores know all that is needed, should the history be lost
+        history.aliases |= {entry["also"]: entry["recipe"]} if "also" in entry else {}
+        observed.add_all(history.classes, msgspec.convert(entry.get("observed", {}), observed.Observations))
+    stored = {*stored_recipes, *(entry["recipe"] for entry in entries)}
     while True:
-        features, failed = make_features(configs, pin, history.aliases, passed_over, centroids_of, probes)
-        if not (found := _new_aliases(features, output, stored_recipes)):
-            return features, failed
-        history.aliases |= found
+        features, failed = make_features(
+            configs, pin, history.aliases, passed_over, centroids_of, probes, history.classes
+        )
+        if not upgrade.adopt_recipes(features.values(), stored, history.aliases, history.classes):
+            break
+    for found in filter(None, (feature.dependencies for feature in features.values())):
+        observed.add_all(history.classes, {found.key: found.observed})
+    return features, failed
 
 
 def known_probe(output: Path, history: History, key: str) -> Probed | None:
     """A finished store has its probes too, so it needs none again where the history is lost."""
     stored = (entry["probe"] for entry in _entries(output) if entry.get("probe", {}).get("key") == key)
     return history.probes.get(key) or next(stored, None)
-
-
-def _new_aliases(
-    features: Mapping[str, Feature], output: Path, stored_recipes: Collection[str]
-) -> dict[str, str]:
-    """Find arrays that featshard 0.1 stored for a user's code, whose digest then covered its comments."""
-    unknown = [
-        f for f in features.values() if f.recipe_by_bytes and not f.also and f.recipe not in stored_recipes
-    ]
-    published = {e["also"]: e["recipe"] for e in _entries(output) if "also" in e} if unknown else {}
-    earlier = {feature.recipe: published.get(feature.recipe, feature.recipe_by_bytes) for feature in unknown}
-    return {
-        recipe: name for recipe, name in earlier.items() if name and name in stored_recipes and name != recipe
-    }
 
 
 def _pin_model(own: NamedModel, output: Path, history: History) -> hub.Model:
@@ -88,4 +90,4 @@ def _entries(output: Path) -> Iterator[Mapping[str, Any]]:
             entries = list(read_dataset_file(path.parent)["features"].values())
             for entry in entries:
                 yield entry
-                entries += inputs_in(entry)
+                entries += [*inputs_in(entry), *([entry["like"]] if "like" in entry else [])]

@@ -79,7 +79,8 @@ class Planner:
     ) -> tuple[dict[str, Feature], dict[str, str]]:
         """Return the features, and why any could not be made. A dry run does without models."""
         errors = (passed_over,) if passed_over else (hub.ModelUnreachable,) if self.dry else ()
-        output, recipes, probes = self.config.output, self.at_start.recipes, probes or self._probes()
+        output, probes = self.config.output, probes or self._probes()
+        recipes = {folder.recipe for folder in self.folders if folder.store}
         return pins.pinned_features(
             configs, output, self.history, self._models, recipes, fits.centroids_of, errors, probes
         )

@@ -9,6 +9,7 @@ import msgspec
 from featshard.cache.reuse import ReusePolicy
 from featshard.cache.target import Target
 from featshard.extraction.spec import JobSpec, Needs
+from featshard.extractors.user.observed import Observations
 from featshard.features.feature import Feature, with_inputs
 from featshard.features.probes import ProbeSpec
 from featshard.format.manifest import Manifest, run_manifest
@@ -58,9 +59,10 @@ class Changes:
 
     store_manifest: bool = False  # so that a new store's items keep their shards
     superseded: list[str] = field(default_factory=list)  # staged files that no longer serve
-    revisions: dict[str, str] = field(default_factory=dict)  # these three go into the history
+    revisions: dict[str, str] = field(default_factory=dict)  # these go into the history
     aliases: dict[str, str] = field(default_factory=dict)
     roots: dict[str, str] = field(default_factory=dict)
+    classes: Observations = field(default_factory=dict)
 
 
 class PlanRecord(msgspec.Struct, kw_only=True):

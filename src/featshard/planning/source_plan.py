@@ -1,10 +1,10 @@
 """Compares one source with its store, tar by tar, from their digests alone."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from featshard.cache.history import History
 from featshard.cache.reuse import ReusePolicy
 from featshard.config import Config, FeatureConfig
 from featshard.config.selection import Selection
-from featshard.errors import FeatshardError, ShardError
+from featshard.errors import FeatshardError, ShardError, listed
 from featshard.features.feature import Feature, with_inputs
 from featshard.features.probes import ProbeSpec
 from featshard.format import staging
@@ -37,6 +37,7 @@ class Task:
     action: Action
     reason: str
     afresh: bool = False  # keep nothing that exists
+    has_own: bool = False  # the shard has a tar of this recipe
     same_items: bool = False  # the tar may hold as it is: only its audio's root, size or time differs
     reused: int = 0  # arrays, with those in doubt
     skipped: int = 0  # items that stay skipped
@@ -106,7 +107,7 @@ def compare(
     plan.has_readers = publication.exists
     comparison = _Comparison(plan, history, root_digest((previous or found).source.root))
     for name in names:
-        comparison.add(name, publication.lists(name), only, redo)
+        comparison.add(name, publication, only, redo)
     comparison.decide_publishing(publication, config.run.max_skipped)
 
 
@@ -117,12 +118,13 @@ class _Comparison:
         self._unsettled: set[str] = set()  # features with a tar that is staged, or was never reread
         self._skipped = 0
 
-    def add(self, name: str, is_published: bool, only: Selection, redo: Selection) -> None:
+    def add(self, name: str, publication: index.Publication, only: Selection, redo: Selection) -> None:
         plan, home, feature = self._plan, self._plan.store / name, self._plan.features.get(name)
-        folder = staging.folder_to_write(home, feature.recipe, is_published) if feature else home
+        folder = staging.folder_to_write(home, feature.recipe, publication.lists(name)) if feature else home
         plan.folders[name], plan.tasks[name], plan.put_off[name], self._identities[name] = folder, {}, {}, {}
         plan.replaced[name], skipped = [], 0
         files = {place: _by_shard(place) for place in dict.fromkeys([folder, home])}
+        new_recipe = _why_another_recipe(feature, publication.entries.get(name, {}))
         unfinished_redo = self._history.to_redo.get(f"{plan.name}/{name}", ())
         for shard in plan.scan.shards:
             number = shard.number
@@ -142,7 +144,7 @@ class _Comparison:
                     "extract", "a redo was asked for" if is_redone else "model not found", afresh=is_redone
                 )
             else:
-                task = self._task(feature, shard, list(tars.values()))
+                task = self._task(feature, shard, list(tars.values()), new_recipe)
             (plan.tasks if is_selected else plan.put_off)[name][number] = task
             if is_selected and feature and not is_redone:
                 self._replace(name, tars.get(home))
@@ -181,19 +183,19 @@ class _Comparison:
         if not (is_home and self._history.was_reread(self._plan.name, name, shard, tar)):
             self._unsettled.add(name)
 
-    def _task(self, feature: Feature, shard: Shard, tars: Sequence[Tar | None]) -> Task:
+    def _task(self, feature: Feature, shard: Shard, tars: Sequence[Tar | None], new_recipe: str) -> Task:
         if not tars or not tars[0]:
             return Task("extract", "damaged" if tars else "new")
         old = tars[0].summary.digests
         new = feature.digests(shard, old.stamps)
         differences = {
-            "settings or model changed": old.recipe != new.recipe,
+            new_recipe: old.recipe != new.recipe,
             "items changed": old.values != new.values,
             "audio changed": self._stamps_differ(tars[0], feature.name, shard.number),
             "metadata changed": old.metadata != new.metadata,
         }
         reason = next((why for why, holds in differences.items() if holds), "skipped items are tried again")
-        return Task("extract", reason, same_items=old == new)
+        return Task("extract", reason, has_own=old.recipe == new.recipe, same_items=old == new)
 
     def _replace(self, name: str, tar: Tar | None) -> None:
         if tar:
@@ -219,8 +221,20 @@ class _Comparison:
         plan.published = is_up_to_date and not is_partial
         if held and plan.manifest_changed:
             plan.blocking = held if finished else []
-        elif not is_up_to_date:
+        elif not (
+            is_up_to_date
+            and publication.tracks(
+                [features[name].with_channels(plan.scan.source.channels) for name in finished]
+            )
+        ):
             plan.to_publish, plan.held = finished, held
+
+
+def _why_another_recipe(feature: Feature | None, published: Mapping[str, Any]) -> str:
+    if feature and feature.dependencies and "tracked" in published:
+        changed = feature.dependencies.changed_since(published["tracked"])
+        return f"{listed(changed) if 0 < len(changed) < 4 else 'its settings or files'} changed"
+    return "settings or model changed"
 
 
 def _by_shard(folder: Path) -> dict[int, list[Path]]:
@@ -252,9 +266,9 @@ def _count_leaving(previous: Manifest, manifest: Path, plan: SourcePlan) -> int:
         n for n in changed if (n in plan.examined or n not in now) and (n in before or plan.scan.resharded)
     }
 
-    def ids(listed: Manifest) -> np.ndarray:
+    def ids(items: Manifest) -> np.ndarray:
         found = bytearray()
-        for shard, block in listed.id_hashes():
+        for shard, block in items.id_hashes():
             found += block if shard in changed else b""
         return np.frombuffer(found, "<u8")
 

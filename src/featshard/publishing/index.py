@@ -2,17 +2,20 @@
 
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
 from featshard.cache import check_tar
+from featshard.cache.history import load_history
 from featshard.cache.target import Target
 from featshard.errors import FeatshardError, ShardError
+from featshard.extractors.user.observed import Observations, add_all
 from featshard.features.feature import Feature
 from featshard.format import centroids, commit, metadata
 from featshard.format.dataset import DATASET_FILE, read_dataset_file
@@ -73,28 +76,50 @@ class Publication:
         return (
             (set(entries) == {*names, *held} if held else list(entries) == names)
             and all(record.tars.get(name) == identities[name] for name in names)
-            and all(_describes(entries[feature.name], feature) for feature in features)
+            and all(
+                _describes(entries[feature.name], feature, but=("tracked", "also")) for feature in features
+            )
             and not record.contradicts(self._store / DATASET_FILE)
             and not centroids.lacking(self._store, {name: entries[name] for name in names})
             and not (self._store / commit.READY).exists()
         )
+
+    def tracks(self, features: Sequence[Feature]) -> bool:
+        """Say whether the store's entries say what its classes depend on. Those of a release do not."""
+        return all(_describes(self.entries[feature.name], feature, but=("files",)) for feature in features)
 
 
 def _same(first: object, second: object) -> bool:
     return digest(first) == digest(second)
 
 
-def _describes(entry: Mapping[str, Any], feature: Feature) -> bool:
+def _describes(entry: Mapping[str, Any], feature: Feature, but: Collection[str]) -> bool:
     wanted = {key: value for key, value in feature.describe().items() if key != "shape" or value is not None}
-    can_restore = feature.also is None or "also" in entry or feature.recipe_by_bytes == feature.recipe
-    return can_restore and _same({key: entry.get(key) for key in wanted}, wanted)
+    return _same(_without({key: entry.get(key) for key in wanted}, but), _without(wanted, but))
+
+
+def _without(value: Any, keys: Collection[str]) -> Any:
+    """Leave keys out of an entry, and out of those of its inputs."""
+    if isinstance(value, list):
+        return [_without(inner, keys) for inner in value]
+    nested = ("from", "like", "tracked")
+    return {k: _without(v, keys) if k in nested and v else v for k, v in value.items() if k not in keys}
+
+
+def _entry(feature: Feature, classes: Observations) -> dict[str, Any]:
+    used = [found for one in feature.lineage.values() if (found := one.dependencies)]
+    seen: Observations = {}
+    for found in used:
+        add_all(seen, {found.key: classes.get(found.key, found.observed).only(found.fingerprints)})
+    return feature.describe() | ({"observed": msgspec.to_builtins(seen)} if seen else {})
 
 
 def publish(target: Target, features: Sequence[Feature], validation: Validation) -> None:
     """Write the new store's own files aside, and commit them. Features in `validation` alone are held."""
     store, before, scratch = target.store, Publication(target.store), target.scratch()
     features = [feature.with_channels(target.manifest.source.channels) for feature in features]
-    entries = {f.name: f.describe() | ({"also": f.also} if f.also else {}) for f in features}
+    classes = load_history(target.output).classes
+    entries = {feature.name: _entry(feature, classes) for feature in features}
     entries |= {name: before.entries[name] for name in validation.tars if name not in entries}
     if len(entries) > len(features):  # a part of the config: the published features keep their order
         entries = {name: entries[name] for name in (*before.entries, *entries) if name in entries}

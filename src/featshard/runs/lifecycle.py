@@ -11,6 +11,7 @@ from featshard.cache.target import scratch_folder
 from featshard.config import Config
 from featshard.config.selection import selections
 from featshard.errors import FeatshardError
+from featshard.extractors.user import observed
 from featshard.format import staging
 from featshard.format.manifest import MANIFEST_FILE, run_manifest
 from featshard.format.staging import STATE_FOLDER
@@ -108,6 +109,7 @@ class Lifecycle:
             (history.aliases, changes.aliases),
         ):
             known |= found
+        observed.add_all(history.classes, changes.classes)
         write_json(history_path(self._output), history)
         for path in map(Path, changes.superseded):
             (staging.retire_folder if path.is_dir() else staging.retire)(path, self._output)
@@ -146,9 +148,12 @@ class Lifecycle:
         output = self._output
         tidy.remove_partials(output)  # first: it stops orphaned jobs, and frees space on a full disk
         upgrade.finish_interrupted_work(output)
+        reports = observed.saved_files(output / STATE_FOLDER)
         history = load_history(output)
         if self._tidy_more:
             self._tidy_more(history)
         write_json(history_path(output), history)
+        for path in reports:
+            path.unlink()
         tidy.remove_runs(output)
         return history

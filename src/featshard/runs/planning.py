@@ -82,7 +82,11 @@ def plan_round(
     record.is_whole, record.sizes = not any(plan.put_off.values()), plan.scan.sizes
     record.may_publish_part = not (plan.has_readers and plan.manifest_changed)
     record.changes = replace(
-        _changes(plan), revisions=history.revisions, aliases=history.aliases, roots=history.roots
+        _changes(plan),
+        revisions=history.revisions,
+        aliases=history.aliases,
+        roots=history.roots,
+        classes=history.classes,
     )
     record.forecast = forecast.of_source(plan, record, settings, history, scheduler)
     return record, plan

@@ -1,13 +1,16 @@
 """What the steps round the extraction jobs do: fetch and probe a model, and then validate and publish."""
 
 import logging
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from featshard.cache import history
 from featshard.cache.history import TarStatus
+from featshard.errors import SHOWN_PROBLEMS, listed
 from featshard.extraction import reporting
 from featshard.extraction.writer import Validated
 from featshard.features import hub
+from featshard.features.feature import Feature
 from featshard.format.validation import Validation
 from featshard.publishing import index, validate
 from featshard.runs.run import Run
@@ -43,13 +46,29 @@ def validate_source(run: Run, source: str) -> Validation | None:
         history.write_status(run.folder, reporting.done(status, tar))
 
     features = [plan.features[name] for name in plan.to_publish]
-    was_reread = partial(history.load_history(run.output).was_reread, source)
+    known = history.load_history(run.output)
+    was_reread = partial(known.was_reread, source)
+    if changed := list(_changed_meanwhile(plan.made_for(plan.to_publish), known)):
+        (run.source_folder(source) / "files.warning").write_text(
+            "\nwarning: ".join(changed), encoding="utf-8"
+        )
     try:
         return validate.validate(target, features, plan.held, plan.max_skipped, was_reread, on_reread)
     except validate.OutOfStep as error:
         warning = f"{source} is not published until {', '.join(plan.held)} can be: {error}."
         (run.source_folder(source) / "validate.warning").write_text(warning, encoding="utf-8")
         return None
+
+
+def _changed_meanwhile(features: Mapping[str, Feature], known: history.History) -> Iterator[str]:
+    for name, feature in features.items():
+        found = feature.dependencies
+        seen = found and known.classes.get(found.key)
+        if found and seen and (files := seen.changed_under(found.fingerprint)):
+            yield (
+                f"{listed(files[:SHOWN_PROBLEMS])} changed while {name!r} was computed, so its arrays may "
+                "disagree. Run again, which computes them anew."
+            )
 
 
 def publish_store(run: Run, source: str, validation: Validation | None) -> None:
