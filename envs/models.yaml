@@ -20,7 +20,9 @@ dependencies:
       - librosa >=0.11
       - lilcom >=1.8
       - onnxruntime >=1.18
+      - phonemizer >=3.3
       - safetensors >=0.4
+      - sentencepiece >=0.2
       - silero-vad ==6.3
       - torch >=2.6
       - torchaudio >=2.6

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from featshard.format import centroids, marks
+from featshard.format import centroids, marks, tokenizers
 from featshard.format.reader import Location, StoreReader, reopen
 from featshard.format.statistics import mean_and_variance
 from featshard.util.extras import optional
@@ -137,6 +137,14 @@ class Store:
         if "centroids" not in entry:
             raise ValueError(f"{feature!r} has no centroids: its extractor is not `kmeans`")
         return centroids.from_store(self._reader.read_file, entry["centroids"]).read()
+
+    def tokenizer(self, feature: str) -> tokenizers.Tokenizer:
+        """Return the store's copy of a `tokenizer` feature's model, with `encode`, `decode` and a length."""
+        entry = self.info["features"][self._reader.layout(feature).name]
+        if "tokenizer" not in entry:
+            raise ValueError(f"{feature!r} has no tokenizer: its extractor is not `tokenizer`")
+        with tokenizers.unpacked(self._reader.read_file, entry["tokenizer"]) as path:
+            return tokenizers.load(path)
 
     def to_lhotse(self, features: str | Sequence[str] | None = None) -> Any:
         """Return a lazy Lhotse `CutSet` that reads its arrays from this store. See docs/toolkits.md."""

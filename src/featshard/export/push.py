@@ -13,7 +13,7 @@ from pathlib import Path
 
 from featshard.errors import FeatshardError, ShardError, plural
 from featshard.export.destination import Destination, destination_at
-from featshard.format import centroids, commit
+from featshard.format import commit, side_files
 from featshard.format.dataset import DATASET_FILE
 from featshard.format.fetch import File, LocalFile
 from featshard.format.index import FOOTER, INDEX_FILE, Index
@@ -28,8 +28,7 @@ from featshard.util.files import file_digest
 _LOOKING_THREADS, _SENDING_THREADS = 16, 4
 _BLOCK = 8 << 20
 _TAR = r"[^/.][^/]*/\d{6,}\.tar"
-_CENTROIDS = r"centroids-\w+\.npy"
-_PARTIAL = rf"({_TAR}|{_CENTROIDS}|\w+\.\w+)\.[0-9a-f]{{12}}\.partial"  # what a killed push leaves
+_PARTIAL = rf"({_TAR}|{side_files.NAME}|\w+\.\w+)\.[0-9a-f]{{12}}\.partial"  # what a killed push leaves
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def _push(store: StoreReader, destination: Destination, dry_run: bool, verify: b
 def _own_files(store: StoreReader) -> dict[str, LocalFile]:
     """Open the files beside the tars, in the order of sending. A run can then no longer change them."""
     names = [
-        *sorted(centroids.names_in(store.info["features"])),
+        *sorted(side_files.names_in(store.info["features"])),
         VALIDATION_FILE,
         MANIFEST_FILE,
         DATASET_FILE,
@@ -119,7 +118,7 @@ def _own_files(store: StoreReader) -> dict[str, LocalFile]:
     files = {
         name: LocalFile(store.path / name) for name in (*names, INDEX_FILE) if (store.path / name).exists()
     }
-    is_damaged = dict.fromkeys(centroids.lacking(store.path, store.info["features"]), True)
+    is_damaged = dict.fromkeys(side_files.lacking(store.path, store.info["features"]), True)
     is_damaged[INDEX_FILE] = Index(files[INDEX_FILE]).header != store.index.header
     if VALIDATION_FILE in files:  # a copy that was made for reading may lack it, and the manifest
         record = read_validation(store.path)
@@ -187,7 +186,7 @@ class _Contents:
         found = streams.parallel_map(lambda name: self.identity(name, quickly=True), tars, _LOOKING_THREADS)
         companions = (VALIDATION_FILE, MANIFEST_FILE) * (INDEX_FILE in self.sizes)
         return [name for name, identity in zip(tars, found, strict=True) if identity] + [
-            name for name in others if name in companions or re.fullmatch(_CENTROIDS, name)
+            name for name in others if name in companions or re.fullmatch(side_files.NAME, name)
         ]
 
     def refuse_foreign(self, unreadable_tars: Sequence[str]) -> None:

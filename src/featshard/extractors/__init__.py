@@ -19,6 +19,8 @@ _BUILT_IN = {
     "speaker": "neural.speaker.Speaker",
     "codec": "neural.codec.Codec",
     "text": "neural.text.Text",
+    "tokenizer": "transcripts.tokenizer.TokenIds",
+    "phonemes": "transcripts.phonemes.Phonemes",
     "audio": "waveform.Waveform",
     "vad": "raw.vad.Vad",
 }

@@ -162,6 +162,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             **({"probe": self.probed} if self.probed else {}),
             **({"also": self.also} if self.also else {}),
             **({"tracked": self.dependencies.entry()} if self.dependencies else {}),
+            **({"tokenizer": self.model.copy_name} if self.model and self.model.copy_name else {}),
             **({"part": self.part} if self.part else {}),
             **({"centroids": units.file_name, "clusters": units.clusters} if units else {}),
             **({"from": inputs if len(inputs) > 1 else inputs[0]} if inputs else {}),

@@ -13,7 +13,8 @@ from featshard import extractors
 from featshard.errors import FeatshardError
 from featshard.extractors.neural.checkpoint import PEFT_CONFIG, WEIGHT_FILES, adapter_files
 from featshard.extractors.neural.loading import read_settings
-from featshard.extractors.tokenizer_files import is_tokenizer_file, is_vocabulary
+from featshard.format import tokenizers
+from featshard.format.tokenizers import is_tokenizer_file, is_vocabulary
 from featshard.util.extras import optional
 from featshard.util.files import atomic, digest, file_digest
 
@@ -32,6 +33,12 @@ class Model(msgspec.Struct, frozen=True):
     name: str  # as the config gives it
     revision: str  # the hub's commit, or a digest of a folder's files
     folder: str  # or the file, of a tokenizer that is one
+    with_weights: bool = True  # False: only its tokenizer counts
+
+    @property
+    def copy_name(self) -> str | None:
+        """A store keeps a copy of a tokenizer, under this name."""
+        return None if self.with_weights else tokenizers.PATTERN.replace("*", digest(self.revision))
 
     @property
     def is_local(self) -> bool:
@@ -42,13 +49,13 @@ def is_commit(revision: str) -> bool:
     return re.fullmatch("[0-9a-f]{40}", revision) is not None
 
 
-def resolve(name: str, revision: str | None) -> Model:
+def resolve(name: str, revision: str | None, with_weights: bool = True) -> Model:
     """Pin a model, which is a path if one has that name. Of a hub model this fetches the settings alone."""
     if (path := Path(name).absolute()).exists():
-        return Model(name, _local_revision(path), str(path))
+        return Model(name, _local_revision(path, with_weights), str(path), with_weights)
     if not re.fullmatch(_HUB_NAME, name) or name.endswith((".model", ".json")):
         raise FeatshardError(f"the model {name} is neither a path nor a Hugging Face name. Correct `model`.")
-    model = Model(name, (folder := _snapshot(name, revision)).name, str(folder))
+    model = Model(name, (folder := _snapshot(name, revision)).name, str(folder), with_weights)
     _fetch_listed(model, lambda file: file in ("config.json", PEFT_CONFIG, *_SETTINGS_FILES))
     config = read_settings(folder / "config.json")
     if config.get("model_type") in _NORMALISING or "conv_stride" in config:
@@ -73,10 +80,10 @@ def _snapshot(name: str, revision: str | None) -> Path:
 def fetch_for(model: Model, extractor: str, settings: Mapping[str, Any]) -> None:
     """Fetch what a feature needs of its model."""
     kind: Any = extractors.find(extractor).Settings
-    fetch(model, tokenizer=kind.needs_tokenizer, adapter=settings.get("adapter"), weights=kind.needs_weights)
+    fetch(model, tokenizer=kind.needs_tokenizer, adapter=settings.get("adapter"))
 
 
-def fetch(model: Model, *, tokenizer: bool, adapter: str | None = None, weights: bool = True) -> None:
+def fetch(model: Model, *, tokenizer: bool, adapter: str | None = None) -> None:
     """Put the model's files into the cache. What is already there costs no request."""
     if model.is_local:
         return
@@ -90,7 +97,7 @@ def fetch(model: Model, *, tokenizer: bool, adapter: str | None = None, weights:
         raise ModelUnreachable(
             f"the tokenizer of {model.name} is not in the cache, and the hub does not answer."
         )
-    if not weights:
+    if not model.with_weights:
         return
     if tokenizer:  # a model that writes text
         _fetch_listed(model, lambda file: file == "generation_config.json")
@@ -149,11 +156,11 @@ def require_unchanged(model: Model) -> None:
             f"the model {model.name} is not in {path} on this host. "
             "Keep it, or HF_HOME, on a disk that the compute nodes see."
         )
-    if model.is_local and _local_revision(path) != model.revision:
+    if model.is_local and _local_revision(path, model.with_weights) != model.revision:
         raise FeatshardError(f"the files in {path} have changed since the plan was made. Run again.")
 
 
-def _local_revision(folder: Path) -> str:
+def _local_revision(folder: Path, with_weights: bool) -> str:
     def matters(path: Path) -> bool:
         return path.name.startswith(
             ("model", "pytorch_model", "config.", "preprocessor", "processor", "tokenizer")
@@ -164,6 +171,7 @@ def _local_revision(folder: Path) -> str:
     if folder.is_file():
         return _LOCAL + file_digest(folder)
     files = sorted(path for path in folder.iterdir() if path.is_file() and matters(path))
+    files = files if with_weights else tokenizers.files_of(folder)
     return _LOCAL + digest([(path.name, file_digest(path)) for path in files])
 
 

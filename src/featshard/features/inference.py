@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from featshard.features import hub, recipe
 from featshard.features.building import make_feature
 from featshard.features.engine import Engine
 from featshard.features.feature import Feature
-from featshard.format import centroids, encodings
+from featshard.format import centroids, encodings, tokenizers
 from featshard.format.dataset import inputs_in
 
 _PATHS = ("model", "kmeans", "extractor")
@@ -43,11 +44,15 @@ class StoredExtractor:
         if unknown := set(paths) - set(_PATHS):
             raise TypeError(f"extractor() got an unknown argument {unknown.pop()!r}")
         observed = msgspec.convert(entry.get("observed", {}), Observations)
-        self._feature = _restore(name, entry, paths, read, observed)
-        self._engines = [
-            Engine(feature, "cpu" if feature.resources.gpu == "never" else device)
-            for feature in self._feature.lineage.values()
-        ]
+        with ExitStack() as copies:
+            self._feature = _restore(name, entry, paths, read, observed, copies)
+            self._engines = [
+                Engine(feature, "cpu" if feature.resources.gpu == "never" else device)
+                for feature in self._feature.lineage.values()
+            ]
+            for engine in self._engines:
+                if (model := engine.features[0].model) and model.copy_name:
+                    engine.load()  # while its files are unpacked
 
     def __call__(self, waveform: Any, sample_rate: int | None = None, **columns: Any) -> Any:
         example = self._example(waveform, sample_rate, columns)
@@ -81,11 +86,22 @@ class StoredExtractor:
 
 
 def _restore(
-    name: str, entry: Mapping[str, Any], paths: Mapping[str, str], read: ReadFile, observed: Observations
+    name: str,
+    entry: Mapping[str, Any],
+    paths: Mapping[str, str],
+    read: ReadFile,
+    observed: Observations,
+    copies: ExitStack,
 ) -> Feature:
     """Make a feature from its entry in `dataset.yaml`."""
-    inputs = tuple(_restore(other["name"], other, paths, read, observed) for other in inputs_in(entry))
-    like = _restore(entry["like"]["name"], entry["like"], paths, read, observed) if "like" in entry else None
+    inputs = tuple(
+        _restore(other["name"], other, paths, read, observed, copies) for other in inputs_in(entry)
+    )
+    like = (
+        _restore(entry["like"]["name"], entry["like"], paths, read, observed, copies)
+        if "like" in entry
+        else None
+    )
     is_chosen = entry["encoding"] in ("npy", "lilcom", "torch")  # the others are the extractor's own
     keys = ("extractor", "dtype", "tick_power", *(["encoding"] if is_chosen else []))
     values = {key: entry[key] for key in keys if key in entry}
@@ -104,7 +120,10 @@ def _restore(
     values |= moved
     if config.common.source_feats:
         config = replace(config, role=name if name in per_source.ROLES else per_source.FEATS)
-    if entry["model"]:
+    if "tokenizer" in entry:
+        path = copies.enter_context(tokenizers.unpacked(read, entry["tokenizer"]))
+        model = hub.Model(values["model"], entry["model"]["revision"], str(path), with_weights=False)
+    elif entry["model"]:
         revision = entry["model"]["revision"]
         model = hub.resolve(values["model"], revision if hub.is_commit(revision) else None)
         hub.fetch_for(model, entry["extractor"], values)

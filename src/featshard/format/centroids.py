@@ -4,17 +4,15 @@ NumPy reads the array and ignores the rest. Each store keeps a copy of those tha
 """
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
 from featshard.errors import FeatshardError
-from featshard.format.dataset import inputs_in
 from featshard.util.files import atomic
 
 PATTERN = "centroids-*.npy"
@@ -78,25 +76,10 @@ def from_store(read_file: Callable[[str], bytes], name: str) -> Centroids:
     return Centroids(provenance, len(values), data=data)
 
 
-def sound_file(path: Path) -> tuple[np.ndarray, Provenance] | None:
+def intact_file(path: Path) -> tuple[np.ndarray, Provenance] | None:
     with suppress(FeatshardError, FileNotFoundError):
         return decode(path.read_bytes(), path)
     return None
-
-
-def names_in(entries: Mapping[str, Mapping[str, Any]]) -> set[str]:
-    """Return the files that the features of a `dataset.yaml` need."""
-
-    def named(entry: Mapping[str, Any]) -> Iterator[str]:
-        yield from [entry["centroids"]] if "centroids" in entry else []
-        for other in (*inputs_in(entry), *([entry["like"]] if "like" in entry else ())):
-            yield from named(other)
-
-    return {name for entry in entries.values() for name in named(entry)}
-
-
-def lacking(store: Path, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    return [name for name in sorted(names_in(entries)) if not sound_file(store / name)]
 
 
 def read_given(path: Path) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featshard.errors import FeatshardError
-from featshard.format import centroids, commit, staging
+from featshard.format import commit, side_files, staging
 from featshard.format.dataset import DATASET_FILE, read_dataset_file
 from featshard.format.index import INDEX_FILE, Header, Index
 from featshard.format.manifest import MANIFEST_FILE, Manifest
@@ -61,7 +61,7 @@ def _verify_own_files(store: Path, header: Header) -> Finding:
         problems.append(f"{store / DATASET_FILE} is missing or damaged")
     problems += [
         f"{store / name} is missing or damaged"
-        for name in centroids.lacking(store, header.dataset["features"])
+        for name in side_files.lacking(store, header.dataset["features"])
     ]
     manifest_is_intact = _manifest_is_intact(store, record)
     if not manifest_is_intact:

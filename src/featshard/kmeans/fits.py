@@ -42,7 +42,7 @@ class AtStart:
             *sorted(output.glob(f"*/{centroids.PATTERN}")),
             *centroids_folder(output).glob(centroids.PATTERN),
         ]
-        found = {str(path): file[1] for path in paths if (file := centroids.sound_file(path))}
+        found = {str(path): file[1] for path in paths if (file := centroids.intact_file(path))}
         return cls(found, frozenset(folder.recipe for folder in tar_folders(output)))
 
 
@@ -82,7 +82,7 @@ class Fits:
                 Path(earlier[newest]),
                 Path(self._record(newest, 0).path),
             )  # a store gives up its old ones
-            if kept := next(filter(None, map(centroids.sound_file, paths)), None):
+            if kept := next(filter(None, map(centroids.intact_file, paths)), None):
                 return self._kept(*kept)
         generation = 1 + max((found.generation for found in earlier), default=0)
         while (new := digest(key, source, self._corpora.get(source), generation)) in self._passed_over:
@@ -165,7 +165,7 @@ class Fits:
 
     def _kept(self, values: np.ndarray, provenance: Provenance) -> Centroids:
         record = self._record(provenance, *values.shape)
-        if not (self._dry or centroids.sound_file(Path(record.path))):
+        if not (self._dry or centroids.intact_file(Path(record.path))):
             centroids.write(Path(record.path), values, provenance)
         return record
 
@@ -174,7 +174,7 @@ def put_in_store(store: Path, names: Collection[str], scratch: Path) -> None:
     """Copy centroids into a store before it is published. The old store has no need of these names."""
     for name in names:
         kept = centroids_folder(store.parent) / name
-        if not centroids.sound_file(store / name) and kept.exists():  # a held feature's may be lost
+        if not centroids.intact_file(store / name) and kept.exists():  # a held feature's may be lost
             with kept.open("rb") as original, atomic(store / name, scratch) as copy:
                 shutil.copyfileobj(original, copy)
 
@@ -182,6 +182,6 @@ def put_in_store(store: Path, names: Collection[str], scratch: Path) -> None:
 def retire_others(store: Path, names: Collection[str]) -> None:
     """Take the centroids that a store no longer uses out of it."""
     for path in store.glob(centroids.PATTERN):
-        if path.name not in names and (found := centroids.sound_file(path)):
+        if path.name not in names and (found := centroids.intact_file(path)):
             centroids.write(centroids_folder(store.parent) / path.name, *found)
             path.unlink()

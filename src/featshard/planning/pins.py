@@ -25,7 +25,7 @@ def pinned_features(
     configs: Mapping[str, FeatureConfig],
     output: Path,
     history: History,
-    models: dict[tuple[str, str | None], hub.Model],
+    models: dict[tuple[str, str | None, bool], hub.Model],
     stored_recipes: Collection[str],
     centroids_of: CentroidsOf,
     passed_over: tuple[type[FeatshardError], ...],
@@ -36,9 +36,9 @@ def pinned_features(
     def pin(name: str, feature: FeatureConfig) -> hub.Model | None:
         if not isinstance(own := feature.own, NamedModel):
             return None
-        if (own.model, own.revision) not in models:
-            models[own.model, own.revision] = _pin_model(own, output, history)
-        return models[own.model, own.revision]
+        if (key := (own.model, own.revision, own.needs_weights)) not in models:
+            models[key] = _pin_model(own, output, history)
+        return models[key]
 
     entries = (
         list(_entries(output)) if any(is_custom(one.common.extractor) for one in configs.values()) else []
@@ -67,7 +67,7 @@ def known_probe(output: Path, history: History, key: str) -> Probed | None:
 def _pin_model(own: NamedModel, output: Path, history: History) -> hub.Model:
     pin = f"{own.model}@{own.revision or ''}"
     revision = history.revisions.get(pin) or _stored_revision(own, output) or own.revision
-    model = hub.resolve(own.model, revision)
+    model = hub.resolve(own.model, revision, own.needs_weights)
     if not model.is_local:
         history.revisions[pin] = model.revision
     return model

@@ -38,7 +38,7 @@ class Planner:
     dry: bool
     may_read: Callable[[str], bool] = lambda source: True  # another source, which a fit needs
     _scans: dict[str, Scan] = field(default_factory=dict)
-    _models: dict[tuple[str, str | None], hub.Model] = field(default_factory=dict)
+    _models: dict[tuple[str, str | None, bool], hub.Model] = field(default_factory=dict)
 
     @cached_property
     def folders(self) -> list[TarFolder]:

@@ -16,8 +16,9 @@ from featshard.cache.history import load_history
 from featshard.cache.target import Target
 from featshard.errors import FeatshardError, ShardError
 from featshard.extractors.user.observed import Observations, add_all
-from featshard.features.feature import Feature
-from featshard.format import centroids, commit, metadata
+from featshard.features import hub
+from featshard.features.feature import Feature, with_inputs
+from featshard.format import commit, metadata, side_files, tokenizers
 from featshard.format.dataset import DATASET_FILE, read_dataset_file
 from featshard.format.index import INDEX_FILE, Header, Index, IndexWriter
 from featshard.format.manifest import MANIFEST_FILE
@@ -80,7 +81,7 @@ class Publication:
                 _describes(entries[feature.name], feature, but=("tracked", "also")) for feature in features
             )
             and not record.contradicts(self._store / DATASET_FILE)
-            and not centroids.lacking(self._store, {name: entries[name] for name in names})
+            and not side_files.lacking(self._store, {name: entries[name] for name in names})
             and not (self._store / commit.READY).exists()
         )
 
@@ -136,9 +137,20 @@ def publish(target: Target, features: Sequence[Feature], validation: Validation)
     validation.index_checksum = file_digest(files / INDEX_FILE)
     validation.checksums = {name: file_digest(files / name) for name in (DATASET_FILE, MANIFEST_FILE)}
     write_json(files / VALIDATION_FILE, validation.sealed())
-    fits.put_in_store(store, used := centroids.names_in(entries), scratch)
+    fits.put_in_store(store, used := side_files.names_in(entries, ("centroids",)), scratch)
+    _copy_tokenizers(store, features, scratch)
     commit.commit(store, files)  # a later run may have taken over; it has then removed `scratch`
     fits.retire_others(store, used)
+    for path in set(store.glob(tokenizers.PATTERN)) - {store / name for name in side_files.names_in(entries)}:
+        path.unlink()
+
+
+def _copy_tokenizers(store: Path, features: Sequence[Feature], scratch: Path) -> None:
+    for feature in with_inputs(features).values():
+        if (model := feature.model) and model.copy_name and not tokenizers.is_intact(store / model.copy_name):
+            hub.fetch(model, tokenizer=True)
+            hub.require_unchanged(model)
+            tokenizers.write_copy(Path(model.folder), store / model.copy_name, scratch)
 
 
 def _store_digest(header: Header, before: Header | None) -> str:

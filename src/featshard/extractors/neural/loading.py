@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from featshard.errors import FeatshardError
+from featshard.format import tokenizers
 from featshard.util.extras import optional
 
 HOW_TO_MERGE = "PeftModel.from_pretrained(base, ADAPTER).merge_and_unload().save_pretrained(NEW_FOLDER)"
@@ -79,10 +80,8 @@ def load_feature_extractor(folder: Path, own_code: bool = False) -> Any:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    tokenizer = _load("AutoTokenizer", "tokenizer", folder)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
-        raise FeatshardError(f"{folder} has no vocabulary. Save the tokenizer beside the model.")
-    return tokenizer
+    with quiet():
+        return tokenizers.load(folder).backend
 
 
 class Unchecked(NamedTuple):

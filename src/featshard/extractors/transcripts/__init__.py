@@ -1,0 +1,1 @@
+"""Text made ready for training, with no network."""
