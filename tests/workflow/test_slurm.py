@@ -282,3 +282,34 @@ def test_a_gpu_can_be_asked_for_as_gres_and_device_cuda_never_falls_back(project
     (log,) = project.folder.glob("results/.featshard/run-*/sources/train/extract_gpu/fbank/000000.log")
     assert "CUDA_VISIBLE_DEVICES=1\n" in log.read_text()  # the node's v100
     assert project.tars() == {}
+
+
+@on_slurm
+def test_a_labs_profile_gets_our_resources_and_can_submit_every_step(project):
+    (project.folder / "lab").mkdir()
+    (project.folder / "lab/config.yaml").write_text(
+        "executor: slurm\njobs: 10\nseconds-between-status-checks: 1\nconfig: {submit_all: true}\n"
+        "set-resources: {extract_gpu: {slurm_partition: gpu}}\n"
+    )
+    (project.folder / "mine.py").write_text(
+        "class Head:\n    sample_rate, prefers_gpu = 16000, True\n"
+        "    def __call__(self, waves):\n        return [wave[:2] for wave in waves]\n"
+    )
+    project.add(2).config["features"] = {"head": "mine:Head"}
+    project.run("--profile", "lab")
+    asked = {job["JobName"]: re.search(r"mem=(\d+)", job["ReqTRES"])[1] for job in settled(project)}
+    assert asked == {
+        "train.manifest": "8000",
+        "train.extract_gpu.head.000000": "24000",
+        "train.validate": "8000",
+        "train.index": "8000",
+    }
+    assert len(project.open()) == 2
+    assert_tidy(project)
+
+
+@on_slurm
+def test_array_jobs_are_refused_before_any_is_submitted(project):
+    exit_codes = spy_on_sbatch(project.add(8))
+    text = project.run(*SMALL, "--slurm-array-jobs", "all", ok=False).text
+    assert "`shards_per_job: auto`" in text.splitlines()[-1] and exit_codes() == []
