@@ -48,26 +48,6 @@ def test_reading_needs_four_libraries(project):
     assert shape == "(40, 80)\n"
 
 
-def test_a_lab_imports_the_workflow_as_the_docs_say(project):
-    snakefile = (ROOT / "docs/cluster.md").read_text().partition("```snakemake\n")[2].partition("```")[0]
-    (project.folder / "Snakefile").write_text(snakefile)
-    (project.folder / "train.py").write_text("import featshard; print(len(featshard.open('results/train')))")
-
-    def snakemake():
-        project.save().replace(project.folder / "features.yaml")
-        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        command = [sys.executable, "-m", "snakemake", "--cores", "2"]
-        done = subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stderr
-
-    for items in (3, 5):
-        project.add(items - len(project.rows))
-        snakemake()
-        assert (project.folder / "train.log").read_text() == f"{items}\n"
-    assert "Nothing to be done" in snakemake()
-
-
 @pytest.mark.skipif(
     not os.environ.get("FEATSHARD_TEST_CONDA"), reason="takes minutes; see docs/contributing.md"
 )

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from featshard.util import compiled
-from featshard.util.compiled import INT, POINTER, SIZE
+from featshard.util.compiled import INT, POINTER, SIZE, address
 
 LIBRARY = Path(__file__).with_name("libflac_kernel.so")
 _PADDING = 8  # bytes that the kernel may read past the end
@@ -48,5 +48,5 @@ def decode(file: BinaryIO, stream: Stream) -> np.ndarray | None:
         is_last, first = data[first] > 127, first + 4 + int.from_bytes(data[first + 1 : first + 4], "big")
     frames = np.empty((stream.samples, stream.channels), np.float32)
     start = ctypes.byref(ctypes.c_char.from_buffer(data))
-    arguments = (stream.channels, stream.block, stream.samples, frames.ctypes.data)
+    arguments = (stream.channels, stream.block, stream.samples, address(frames))
     return frames if first < size and library.decode_flac(start, first, size, *arguments) else None

@@ -39,7 +39,7 @@ class Expected:
             return "it is not in the manifest"
         feature, key, members = self._feature, key_of(item.id), members_of(data)
         if [name for name, _, _ in members] != [f"{key}.{feature.encoding.suffix}", f"{key}.json"]:
-            return "its members' names differ from the manifest's id, or are no sound tar members"
+            return "its members' names differ from the manifest's id, or are no valid tar members"
         (_, offset, size), (_, row_offset, row_size) = members
         if (start + offset, size) != (entry.offset, entry.size):
             return "the record points to other bytes than its tar header"
@@ -68,7 +68,7 @@ class Expected:
 
 
 def check_tar(tar: Tar, feature: Feature, items: Sequence[Item], columns: metadata.Columns) -> None:
-    """Raise ShardError unless the tar holds exactly these items, in order, with sound arrays."""
+    """Raise ShardError unless the tar holds exactly these items, in order, with valid arrays."""
     expected, entries = Expected(feature, items, columns), tar.table().entries
     expected.check_whole(
         tar, entries, reread_items(tar.file, entries, range(len(entries)), expected.check_item)

@@ -1,5 +1,6 @@
 """Arrays, text and time marks to bytes and back, for each dtype and encoding."""
 
+import functools
 import io
 import math
 import re
@@ -91,25 +92,37 @@ class Encoding:
         return self.parse(data.data, dtype)
 
 
+_NPY_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '(.[fiu]\d)', 'fortran_order': False, 'shape': \(([\d, ]*)\), \} *\n",
+    re.S,
+)
+
+
+@functools.lru_cache(4096)
+def _npy_header(dtype: np.dtype, shape: Shape) -> bytes:
+    """It is written here, so that the bytes do not depend on NumPy's version."""
+    header = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
+    header += " " * (-(len(header) + 11) % 64) + "\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode()
+
+
+@functools.lru_cache(4096)
+def _read_npy_header(header: bytes) -> tuple[np.dtype, Shape]:
+    if not (found := _NPY_HEADER.fullmatch(header)):
+        raise ValueError("it has no .npy header of featshard's")
+    return np.dtype(found[1].decode()), tuple(int(size) for size in found[2].split(b",") if size.strip())
+
+
 class Npy(Encoding):
     suffix = "npy"
-    _HEADER = re.compile(
-        rb"\x93NUMPY\x01\x00..\{'descr': '(.[fiu]\d)', 'fortran_order': False, "
-        rb"'shape': \(([\d, ]*)\), \} *\n",
-        re.S,
-    )
 
     def encode(self, array: np.ndarray) -> Pieces:
-        # Written here, so that the bytes do not depend on NumPy's version.
-        header = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
-        header += " " * (-(len(header) + 11) % 64) + "\n"
-        return [b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode(), _bytes_of(array)]
+        return [_npy_header(array.dtype, array.shape), _bytes_of(array)]
 
     def parse(self, data: bytes | memoryview, dtype: np.dtype) -> np.ndarray:
-        if not (header := self._HEADER.match(data)):
-            raise ValueError("it has no .npy header of featshard's")
-        shape = [int(size) for size in header[2].split(b",") if size.strip()]
-        return np.frombuffer(data, header[1].decode(), offset=header.end()).reshape(shape)
+        end = 10 + int.from_bytes(data[8:10], "little")
+        stated, shape = _read_npy_header(bytes(data[:end]))
+        return np.frombuffer(data, stated, offset=end).reshape(shape)
 
     def frame_size(self, size: int, dtype: np.dtype, shape: Shape) -> int:
         return math.prod(shape[1:]) * dtype.itemsize

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from featshard.errors import Problems, ShardError
 from featshard.format.fetch import File
-from featshard.format.tar import BLOCK, RECORD_MEMBER, Entry, Table, Tar, record_bytes
+from featshard.format.tar import BLOCK, RECORD_MEMBER, Entry, Table, Tar, ascii_sum, record_bytes
 from featshard.util.files import checksum
 
 _READ_SIZE = 1 << 20  # stays in the cache for the passes over it
@@ -74,9 +74,9 @@ def members_of(data: bytes | memoryview) -> list[Member]:
     try:
         while position < len(data):
             block = bytes(data[position : position + BLOCK])
-            if block[156:157] != tarfile.REGTYPE:
+            if block[156:157] != tarfile.REGTYPE or not block.isascii():
                 return _members_by_tarfile(data)
-            total = sum(block.translate(None, b"\0")) - sum(block[148:156]) + 8 * ord(" ")
+            total = ascii_sum(block) - ascii_sum(block[148:156]) + 8 * ord(" ")
             if block[257:263] != b"ustar\0" or block[345] or int(block[148:154], 8) != total:
                 return []
             size = int(block[124:135], 8)

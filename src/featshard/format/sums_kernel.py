@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from featshard.util import compiled
-from featshard.util.compiled import INT, POINTER, SIZE
+from featshard.util.compiled import INT, POINTER, SIZE, address
 
 LIBRARY = Path(__file__).with_name("libsums_kernel.so")
 
@@ -28,7 +28,7 @@ def levels(samples: np.ndarray, limit: float) -> tuple[float, int] | None:
     if not (library := _library()) or samples.dtype != np.float32 or not samples.flags.c_contiguous:
         return None
     totals = (ctypes.c_double * 2)()
-    served = library.levels(samples.ctypes.data, samples.size, limit, totals)
+    served = library.levels(address(samples), samples.size, limit, totals)
     return (totals[0], int(totals[1])) if served else None
 
 
@@ -39,18 +39,18 @@ def add_column_sums(rows: np.ndarray, totals: np.ndarray) -> bool:
         or not rows.flags.c_contiguous
     ):
         return False
-    return bool(library.column_sums(rows.ctypes.data, rows.itemsize == 2, *rows.shape, totals.ctypes.data))
+    return bool(library.column_sums(address(rows), rows.itemsize == 2, *rows.shape, address(totals)))
 
 
 def to_halves(array: np.ndarray) -> np.ndarray | None:
     if not (library := _library()) or array.dtype != np.float32 or not array.flags.c_contiguous:
         return None
     halves = np.empty(array.shape, np.float16)
-    return halves if library.to_halves(array.ctypes.data, array.size, halves.ctypes.data) else None
+    return halves if library.to_halves(address(array), array.size, address(halves)) else None
 
 
 def halves_are_finite(array: np.ndarray) -> bool:
     library = _library()
     return bool(
-        library and array.flags.c_contiguous and library.halves_are_finite(array.ctypes.data, array.size)
+        library and array.flags.c_contiguous and library.halves_are_finite(address(array), array.size)
     )

@@ -3,6 +3,7 @@
 import os
 import re
 import tarfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +24,8 @@ _END_OF_TAR = bytes(2 * BLOCK)
 _SUMMARY_SIZE = 2 * BLOCK  # fixed, so that one read at the end of a tar finds it
 _UNSAFE_IN_KEY = re.compile(r"[%./\\\x00-\x1f\x7f]|^_(?=_)")
 _PLAIN_HEADER = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
-_PLAIN_SUM = sum(_PLAIN_HEADER[136:148] + b" " * 8 + _PLAIN_HEADER[156:])
+_OWNER, _TIME, _REST = _PLAIN_HEADER[100:124], _PLAIN_HEADER[136:148], _PLAIN_HEADER[156:]
+_PLAIN_SUM = sum(_OWNER + _TIME + b" " * 8 + _REST)
 T = TypeVar("T")
 
 
@@ -106,6 +108,8 @@ class Table(msgspec.Struct):
 
 def key_of(item_id: str) -> str:
     """Escape what WebDataset or tar would misread. `urllib.parse.unquote` gives the id back."""
+    if not _UNSAFE_IN_KEY.search(item_id):
+        return item_id
     return _UNSAFE_IN_KEY.sub(lambda match: f"%{ord(match[0]):02X}", item_id)
 
 
@@ -127,11 +131,16 @@ def locate(folder: Path, shard: int) -> Path:
     return empty_path(folder, shard) if not path.exists() and empty_path(folder, shard).exists() else path
 
 
+def ascii_sum(data: bytes) -> int:
+    """Return the sum of at most a block of ASCII bytes. It is the low half of their Adler checksum."""
+    return zlib.adler32(data, 0) & 0xFFFF
+
+
 def header(name: str, size: int) -> bytes:
     if name.isascii() and len(name) <= 100 and size < 8**11:  # tarfile's bytes, in a tenth of its time
-        start = name.encode().ljust(100, b"\0") + _PLAIN_HEADER[100:124] + b"%011o\0" % size
-        total = sum(start) + _PLAIN_SUM
-        return start + _PLAIN_HEADER[136:148] + b"%06o\0 " % total + _PLAIN_HEADER[156:]
+        encoded, length = name.encode(), b"%011o\0" % size
+        total = b"%06o\0 " % (ascii_sum(encoded + length) + _PLAIN_SUM)
+        return b"".join((encoded.ljust(100, b"\0"), _OWNER, length, _TIME, total, _REST))
     info = tarfile.TarInfo(name)  # time, owner and group stay zero
     info.size = size
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "strict")
