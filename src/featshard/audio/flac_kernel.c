@@ -29,7 +29,7 @@ typedef struct {
 
 /* Checks a frame's CRC, and destroys its bytes. The polynomial is (x + 1)(x^15 + x + 1), and both must divide.
  * The first asks for an even parity. Under the second, x^(15 * 64) equals x^64 + 1, so whole words move on. */
-INLINE int has_sound_crc(uint8_t *p, const uint8_t *end) {
+INLINE int has_valid_crc(uint8_t *p, const uint8_t *end) {
     uint64_t parity = 0, rest = 0;
     for (; end - p >= 16 * 8; p += 8) {
         word *words = (word *)p, first = words[0];
@@ -161,7 +161,7 @@ INLINE int read_frame(reader *r, batch *b, int channels, int most, uint64_t numb
     for (int channel = 0; channel < channels; channel++)
         if (!read_subframe(r, b, size, BITS + (channel == side))) return 0;
     r->at = (r->at + 7) / 8 * 8 + 16;
-    return r->at <= r->end && has_sound_crc(start, r->data + r->at / 8) ? size : 0;
+    return r->at <= r->end && has_valid_crc(start, r->data + r->at / 8) ? size : 0;
 }
 
 /* Sums wrap at 32 bits. One that did so moves its sample by 2^17 or more, out of its range. */
