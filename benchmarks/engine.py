@@ -105,7 +105,8 @@ def compare(name: str, files: list[Path], rounds: int, versions: dict[str, Path]
     for measure in Times._fields if features is HOST else ["command"]:
         for route in routes:
             version, cores = route
-            line = f"  the {measure}, {version} on {cores}: {median(getattr(t, measure) for t in times[route]):.1f} s"
+            seconds = median(getattr(one, measure) for one in times[route])
+            line = f"  the {measure}, {version} on {cores}: {seconds:.1f} s"
             line += f"; {ratio((release, cores), route, measure)} {release}" * (version != release)
             print(line + f"; {ratio((version, 1), route, measure)} one core" * (cores > 1), flush=True)
 

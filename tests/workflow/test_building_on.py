@@ -70,7 +70,7 @@ def test_the_manuals_workflow_trains_again_only_when_the_store_has_changed(proje
 
 
 def test_a_manifest_that_a_rule_writes_again_is_read_after_that_rule(project):
-    rule = 'rule listing:\n    input: "draft.jsonl"\n    output: "train.jsonl"\n    shell: "cp {input} {output}"\n'
+    rule = 'rule listing:\n  input: "draft.jsonl"\n  output: "train.jsonl"\n  shell: "cp {input} {output}"\n'
     (project.folder / "Snakefile").write_text(IMPORT + rule)
     project.add(2).build()
     assert "train: 2 items" in (plan := snakemake(project.folder, "-n", "results/train.done")), plan

@@ -44,7 +44,7 @@ def spoil(project):
 
 def test_bad_audio_fails_its_shard_alone_until_it_is_repaired(project):
     project.add(12).config["shards_per_job"] = 3
-    sound = contents(project.folder / "audio")
+    intact = contents(project.folder / "audio")
     causes = spoil(project)
     result = project.run(ok=False)
     assert result.written == {"train/fbank/0", "train/fbank/2"}
@@ -56,10 +56,10 @@ def test_bad_audio_fails_its_shard_alone_until_it_is_repaired(project):
     states = project.status()["features"]["fbank"]
     assert (states["done"], states["failed"][0]["items"]) == ([0, 2], list(causes))
     assert "too short" in Path(states["failed"][0]["log"]).read_text()
-    assert "2 done (0, 2), 1 failed (1)" in project.command("status", "config.yaml").text
+    assert "2 done (shards #0, 2), 1 failed (shard #1)" in project.command("status", "config.yaml").text
 
     for number in range(4, 8):
-        project.audio(number).write_bytes(sound[f"{number}.flac"])
+        project.audio(number).write_bytes(intact[f"{number}.flac"])
     assert project.run().written == {"train/fbank/1"}
     assert len(project.open()) == 12
     assert_tidy(project)
@@ -159,6 +159,7 @@ def test_a_full_disk_is_named_and_finished_shards_stay(project, small_disk):
     project.add(12, seconds=3).config["output"] = "disk"  # tars of 390 kB on a disk of 1 MB
     result = project.run("--cores", "1", ok=False)
     assert "the disk or quota is full" in result.text.rpartition(" failed:")[2]
+    assert "out of memory" not in result.text
     kept = project.tars()
     assert len(kept) == 2
     small_disk.remount("size=4m")

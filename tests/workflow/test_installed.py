@@ -31,7 +31,7 @@ def test_an_installed_featshard_runs_from_any_folder(project, tmp_path_factory, 
     assert (target / "bin/featshard").exists()
     project.add(2).environment["PYTHONPATH"] = str(target)
     assert f"{target}/featshard/_bundle/slurm" in project.run("-n", "--profile", "slurm").text
-    assert f"{target}/featshard/_bundle/Snakefile" in project.run().text
+    assert f"{target}/featshard/_bundle/Snakefile" in project.run().log
     assert len(project.open()) == 2
     assert_tidy(project)
 

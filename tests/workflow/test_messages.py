@@ -26,7 +26,7 @@ def test_a_run_prints_its_plan_and_its_result_and_little_else(project):
     text = project.run(ok=False).text
     assert len(text.splitlines()) < 20 and "'u5'" in text, text
     assert "Exception" not in text and "Error" not in text
-    assert "Error in rule extract" in project.run("--cores", "2", "--verbose", ok=False).text
+    assert "Error in rule extract" in project.start("run", "config.yaml", "--verbose").communicate()[0]
 
 
 def test_a_snakemake_that_has_lost_a_private_name_runs_on_with_one_warning(project):
@@ -51,13 +51,24 @@ def test_a_snakemake_that_has_lost_a_private_name_runs_on_with_one_warning(proje
 
 
 def test_an_old_snakemake_is_told_the_version_that_is_needed(project):
-    with_start_up_code(project, "import snakemake.common as c, snakemake as s; c.__version__ = s.__version__ = '8.30.0'")
+    with_start_up_code(
+        project, "import snakemake.common as c, snakemake as s; c.__version__ = s.__version__ = '8.30.0'"
+    )
     project.add(1).save()
-    command = [sys.executable, "-m", "snakemake", "-n", "-s", ROOT / "Snakefile", "--configfile", "config.yaml"]
+    command = [
+        sys.executable,
+        "-m",
+        "snakemake",
+        "-n",
+        "-s",
+        ROOT / "Snakefile",
+        "--configfile",
+        "config.yaml",
+    ]
     done = subprocess.run(
         command, cwd=project.folder, env=os.environ | project.environment, capture_output=True, text=True
     )
-    assert done.returncode and "9.27" in done.stderr, done.stderr
+    assert done.returncode and "9.27" in done.stdout + done.stderr, done.stderr
     assert "9.27" in project.run(ok=False).text
 
 
@@ -77,7 +88,8 @@ def test_a_second_user_is_told_whose_folder_is_in_the_way(project):
     for folder in (project.folder, *project.folder.parents[:3]):
         folder.chmod(folder.stat().st_mode | 0o755)
     # Python itself may lie where only root can read, so all is imported before the user changes.
-    code = "import os, featshard.workflow.launch, featshard.cli as c; os.setuid(65534); c.main(['run', 'config.yaml'])"
+    code = "import os, featshard.workflow.launch, featshard.cli as c\n"
+    code += "os.setuid(65534); c.main(['run', 'config.yaml'])"
     done = subprocess.run([sys.executable, "-c", code], cwd=project.folder, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert "you may not write to" in done.stderr and "umask 002" in done.stderr

@@ -22,7 +22,7 @@ on_slurm = pytest.mark.skipif(
     reason="needs the Slurm that .ci/run starts; see docs/contributing.md",
 )
 QUICK = ["--profile", "slurm", "--seconds-between-status-checks", "1"]
-MANY = 18  # items: the plan compares fewer itself
+MANY = 34  # items: the plan compares fewer itself
 SMALL = [*QUICK, "--set-threads", "extract=1"]
 # An item's length in samples chooses how the first tries of its job end.
 FATES = """

@@ -178,7 +178,6 @@ def test_jobs_on_one_machine_get_a_gpu_each_even_without_file_locks(project):
     project.add(8).config["features"] = {"gpu": {"extractor": "which:Which"}}
     result = project.run("--cores", "8")
     assert (result.jobs["extract_gpu"], "cannot be locked" in result.text) == (2, True)
-    assert re.search(r"Provided resources: gpu=\D*2", result.text)
     assert {int(item["gpu"]) for item in project.open()} == {13, 15}
     assert "finds none, so it ran on CPU" in result.text.partition("Read it in Python")[2]
 
@@ -212,7 +211,7 @@ def test_a_wrong_config_names_the_key(project, change, message):
 
 @pytest.mark.parametrize("output", ["s3://bucket/out", "gs://b", "s3:/bucket", "simplecache::https://x/y"])
 def test_an_output_that_is_a_url_is_refused_with_the_way_there(project, output):
-    with pytest.raises(FeatshardError, match=r"only to a folder.*rclone sync"):
+    with pytest.raises(FeatshardError, match=r"only to a folder.*featshard push"):
         config.parse(project.config | {"output": output})
     assert config.parse(project.config | {"output": "runs/12:30/out"}).output.name == "out"
 

@@ -25,7 +25,10 @@ _SEEKABLE = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b"ca
 _UNKNOWN_LENGTH = 2**62
 _BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
 _SHORTEN = b"embedded-shorten"
-_UNSUPPORTED = (4, 18)  # libsndfile's errors for an intact file that it cannot decode, such as FLAC of 20 bits
+_UNSUPPORTED = (
+    4,
+    18,
+)  # libsndfile's errors for an intact file that it cannot decode, such as FLAC of 20 bits
 
 
 class _Decoded(NamedTuple):

@@ -110,6 +110,11 @@ def probe_path(run_folder: Path, key: str) -> Path:
     return status_folder(run_folder) / f"{key}.probe"
 
 
+def full_disk_mark(run_folder: Path) -> Path:
+    """Return an empty file that a job makes where it has no room to say more."""
+    return status_folder(run_folder) / "disk-full"
+
+
 def status_path(run_folder: Path, source: str, feature: str, shard: int) -> Path:
     return status_folder(run_folder) / f"{source}+{feature}+{shard:06d}.json"
 

@@ -49,7 +49,7 @@ class RunSettings(Settings, frozen=True, kw_only=True):
         if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", self.output):
             raise FeatshardError(
                 f"`output` is {self.output!r}, but a run writes only to a folder. Give one, "
-                "and copy the finished store from there with `rclone sync` or `aws s3 sync`. "
+                "and copy the finished store from there with `featshard push STORE URL`. "
                 "`featshard.open(URL)` then reads it in place."
             )
 

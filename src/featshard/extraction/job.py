@@ -91,6 +91,7 @@ def _run(job: JobSpec, target: Target, given: Allocation, most: int) -> tuple[Fa
         return {}, 0
     further = partial(_work_beside, job, target, given)
     with closing(Workers(job.shards, most - 1, further)) as workers, ExitStack() as exits:
+        reporter = exits.enter_context(Reporter(job, target, given.log_file).gathering_warnings())
         engines = _engines_in_turn(job, target, given, exits)
         pipeline = exits.enter_context(closing(Pipeline(engines, given.cores // most)))
 
@@ -105,9 +106,8 @@ def _run(job: JobSpec, target: Target, given: Allocation, most: int) -> tuple[Fa
             if given.turn:
                 given.turn.admit_next()
 
-        failed = _make_tars(
-            job, target, workers.shards(), pipeline, Reporter(job, target, given.log_file, scale_out)
-        )
+        reporter.under_way = scale_out
+        failed = _make_tars(job, target, workers.shards(), pipeline, reporter)
         for report in workers.join():
             failed |= report
     given.started = time.perf_counter()
@@ -122,13 +122,14 @@ def _work_beside(
     if visible is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
     with ExitStack() as exits:
+        reporter = exits.enter_context(Reporter(job, target, given.log_file).gathering_warnings())
         engines = _engines(job, target, given.cores, exits)
         if job.computes and not engines.load_all():
             return {}
         engines.clock.processes = processes
         engines.clock.start()
         pipeline = exits.enter_context(closing(Pipeline(engines, given.cores // processes)))
-        return _make_tars(job, target, shards, pipeline, Reporter(job, target, given.log_file))
+        return _make_tars(job, target, shards, pipeline, reporter)
 
 
 def _engines_in_turn(job: JobSpec, target: Target, given: Allocation, exits: ExitStack) -> Engines:
@@ -192,8 +193,7 @@ def _make_tars(
                 for tar in tars:
                     reporter.ended(number, tar.feature, error)
 
-    with reporter.gathering_warnings():
-        pipeline.make_tars(opened(), reporter)
+    pipeline.make_tars(opened(), reporter)
     return reporter.failed
 
 

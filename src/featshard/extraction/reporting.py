@@ -22,21 +22,18 @@ log = logging.getLogger("featshard")
 
 
 class Reporter:
-    def __init__(
-        self, job: JobSpec, target: Target, log_file: str, under_way: Callable[[], None] | None = None
-    ) -> None:
-        """`under_way` is called once, when the first batch is written."""
-        self._under_way = under_way
+    def __init__(self, job: JobSpec, target: Target, log_file: str) -> None:
+        self.under_way: Callable[[], None] | None = None  # called once, when the first batch is written
         self._job, self._target, self._log_file = job, target, log_file
         self._statuses: dict[tuple[int, str], TarStatus] = {}
         self._warnings = _Warnings()
         self.failed: dict[tuple[int, str], bool] = {}  # by shard and feature: whether memory was lacking
 
     @contextmanager
-    def gathering_warnings(self) -> Iterator[None]:
+    def gathering_warnings(self) -> Iterator["Reporter"]:
         log.addHandler(self._warnings)
         try:
-            yield
+            yield self
         finally:
             log.removeHandler(self._warnings)
 
@@ -48,8 +45,8 @@ class Reporter:
 
     def progressed(self, writer: ShardWriter, items: int, seconds: float) -> None:
         process.end_start_up()  # the model is loaded by now
-        if under_way := self._under_way:
-            self._under_way = None
+        if under_way := self.under_way:
+            self.under_way = None
             under_way()
         for name in writer.tars:
             status = self._statuses[writer.number, name]
@@ -111,10 +108,12 @@ class Reporter:
             status.cause = f"  {type(error).__name__}: {error} (the log has the traceback)"
         try:
             self._write(status)
-        except OSError:  # the disk is full. The last status would say that the job was killed.
-            history.status_path(self._target.run_folder, status.source, status.feature, status.shard).unlink(
-                missing_ok=True
-            )
+        except OSError as full:  # the last status would say that the job was killed
+            folder = self._target.run_folder
+            history.status_path(folder, status.source, status.feature, status.shard).unlink(missing_ok=True)
+            if full.errno in (errno.ENOSPC, errno.EDQUOT):
+                with suppress(OSError):
+                    history.full_disk_mark(folder).touch()
         log.error("%s failed:\n%s", status.label, status.cause)
 
     def _write(self, status: TarStatus) -> None:

@@ -12,7 +12,7 @@ POINTER, SIZE, INT = ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 def address(array: np.ndarray) -> int:
     """Return where a contiguous array's values lie. NumPy's own `ctypes.data` takes three times as long."""
     if array.flags.writeable and array.size:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data
 
 

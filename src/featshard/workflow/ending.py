@@ -1,12 +1,13 @@
 """The last words of a run. Those of a failure come below Snakemake's own, and end with the cause."""
 
 import errno
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from featshard.cache.history import read_statuses
+from featshard.cache.history import full_disk_mark, read_statuses
 from featshard.errors import SHOWN_PROBLEMS, explain, listed
 from featshard.format.dataset import DATASET_FILE
 from featshard.inspection import summary
@@ -64,6 +65,8 @@ def _publishing_the_rest(life: Lifecycle) -> Iterator[str]:
 
 def _lack_of_room(folder: Path) -> OSError | None:
     """Try to make a few files: a job that could make none has left no word of it either."""
+    if full_disk_mark(folder).exists():
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.parents[1]))
     try:
         with TemporaryDirectory(dir=folder) as trial:
             for number in range(_FILES_OF_A_JOB):
