@@ -63,6 +63,26 @@ class Origin(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
         return (self.zipped, self.member, self.cell)
 
 
+class MarkFile(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """Where an item's time marks are, and how their times become the item's."""
+
+    path: str = ""  # empty where no file has them
+    checksum: int = 0  # of a TextGrid's bytes, or of `lines`
+    lines: tuple[tuple[int, str], ...] | None = None  # the item's own in a CTM, so that no job searches it
+    start: float | None = None  # of the item, where the marks are those of a longer recording
+    speed: float = 1.0  # of the item, against the marks
+    recorded_speed: float = 1.0  # of the item, against its audio file
+    speaker: str = ""
+    channel: int | None = None
+    encoding: str | None = None  # the source's
+    hint: str = ""  # on why there are none
+
+    @property
+    def key(self) -> int:
+        """A checksum of all that decides the marks. The file may move."""
+        return checksum(msgspec.json.encode(msgspec.structs.replace(self, path="", lines=None, hint="")))
+
+
 class Item(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     audio: str  # as the source gives it; a relative path starts at the source's root
@@ -75,6 +95,7 @@ class Item(msgspec.Struct, omit_defaults=True, gc=False):
     speed: float = 1.0
     sources: "list[Part] | None" = None  # of a mixture, whose `audio` only names the first of them
     origin: Origin | None = None
+    mark_files: dict[str, MarkFile] | None = None  # by the `path` of each `marks` feature
 
     @property
     def is_command(self) -> bool:
@@ -98,6 +119,10 @@ class Augmentation(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     noise: Item | None = None
     noise_start: float = 0.0  # seconds into the noise
     snr: float = 0.0
+
+
+def mark_file(item: Item, path: str) -> MarkFile:
+    return (item.mark_files or {}).get(path) or MarkFile()
 
 
 def is_augmented(item: Item) -> bool:

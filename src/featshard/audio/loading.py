@@ -64,7 +64,9 @@ def measure(item: Item, root: str) -> float:
 
 def trimmed_seconds(item: Item, root: str) -> float:
     """Return the seconds of the recording that `trim` takes from the item's start."""
-    return _unperturbed(_original(item), root).trimmed if item.origin and item.origin.trim else 0.0
+    if not (item.origin and item.origin.trim):
+        return 0.0
+    return _unperturbed(_original(item), root).trimmed or 0.0
 
 
 def estimate_duration(item: Item, root: str) -> float | None:

@@ -26,7 +26,7 @@ class Audio:
     speed: float = 1.0  # applied by `at`, so that a new speed and a new rate take one resampling
     known_levels: tuple[float, float] | None = None  # where several speeds share one decoding
     known_checksum: int | None = None
-    trimmed: float = 0.0  # seconds that a source's `trim` took from the start
+    trimmed: float | None = None  # seconds that a source's `trim` took from the start; None without one
 
     @property
     def duration(self) -> float:

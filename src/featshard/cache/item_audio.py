@@ -7,7 +7,7 @@ from featshard.audio import Audio
 from featshard.extractors.base import Example
 from featshard.features.feature import Feature, column
 from featshard.format.tar import Entry
-from featshard.items import Item
+from featshard.items import Item, mark_file
 from featshard.util.files import checksum
 
 
@@ -91,6 +91,8 @@ class ItemAudio:
     def example(self, feature: Feature) -> Example:
         columns = {name: column(self._item, name) for name in feature.input.columns}
         example = Example(text=self._item.text, columns=columns, resampled=self._resampled)
+        if feature.input.marks_path:
+            example.mark_file = mark_file(self._item, feature.input.marks_path)
         if self._item.origin and feature.reads_audio:
             example.channels = self._item.origin.channels
         if feature.input.sample_rate:

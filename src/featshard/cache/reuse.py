@@ -24,7 +24,7 @@ class ReusePolicy:
     root: str
     check_audio: bool
     skip: bool  # `on_error: skip`
-    features: Mapping[str, Feature]  # by recipe: an item that one refuses is left out of the others
+    features: Sequence[Feature]  # an item that one refuses is left out of the others
     known_roots: Mapping[str, str]  # see `upgrade.root_of`
     discarded: Container[str] = ()  # identities of the tars whose arrays a redo has ruled out
 
@@ -38,9 +38,13 @@ class ReusePolicy:
     def stamp(self, item: Item) -> int:
         return files_stamp(audio_files(item), self.root)
 
+    def refusing(self, skip: Skip) -> list[Feature]:
+        """Return the features that may have refused an item. Two `marks` may share a recipe."""
+        return [feature for feature in self.features if feature.recipe == skip.recipe]
+
     def cause_remains(self, skip: Skip) -> bool:
         """Skipped files are few, so they are looked at whatever `check_audio` says."""
-        if not self.skip or (skip.recipe and skip.recipe not in self.features):
+        if not self.skip or (skip.recipe and not self.refusing(skip)):
             return False
         files = [skip.audio] if skip.files is None else skip.files
         return skip.reads == "text" or skip.stamp == files_stamp(files, self.root)
@@ -48,7 +52,9 @@ class ReusePolicy:
     def skip_holds(self, skip: Skip, item: Item) -> bool:
         if not self.cause_remains(skip):
             return False
-        return skip.key == (self.features[skip.recipe].key(item) if skip.recipe else input_key(item, "audio"))
+        if not skip.recipe:
+            return skip.key == input_key(item, "audio")
+        return any(skip.key == feature.key(item) for feature in self.refusing(skip))
 
 
 class Found(NamedTuple):

@@ -115,7 +115,7 @@ def _content(batch: Batch, feature: Feature, row: Row, key: int) -> int:
     found_any = False
     for other in feature.lineage.values():
         found = other.reads_audio and batch.finders[other.name].by_place(other.key(row.item), row.stamp)
-        if found and found.content and not (other.reads_text or other.columns):
+        if found and found.content and other.reads_only_audio:
             return feature.key_with(row.item, found.content)
         found_any |= bool(found)
     return 0 if found_any else row.audio.content(feature)

@@ -13,6 +13,8 @@ _BUILT_IN = {
     "mel": "spectral.mel.Mel",
     "pitch": "prosody.Pitch",
     "energy": "prosody.Energy",
+    "marks": "alignments.Marks",
+    "durations": "alignments.Durations",
     "torchaudio": "transforms.Transform",
     "ssl": "neural.ssl.Ssl",
     "kmeans": "kmeans.Kmeans",

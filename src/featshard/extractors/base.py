@@ -14,6 +14,7 @@ from featshard.extractors.records import Input, Output, Resources
 from featshard.extractors.user.dependencies import Dependencies
 from featshard.format.centroids import Centroids
 from featshard.format.moments import Sums
+from featshard.items import MarkFile
 from featshard.util import settings
 
 _CHARACTERS_PER_SECOND = 15
@@ -73,6 +74,7 @@ class Example:
     sources: Sequence[Audio] = ()  # of a mixture
     text: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
+    mark_file: MarkFile | None = None
     arrays: list[Any] = field(default_factory=list)  # of the features in `from`: each an array, str or marks
     warnings: list[str] = field(default_factory=list)  # an extractor may add to them
     resampled: dict[int, np.ndarray] = field(default_factory=dict)

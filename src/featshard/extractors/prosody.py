@@ -45,7 +45,9 @@ class PitchSettings(LikeSettings, frozen=True, kw_only=True):
             raise ValueError("`high_freq` must lie at least an octave over `low_freq`")
 
 
-class _OnFrames(Extractor):
+class FrameGrid:
+    """The frames of the feature that `like` names."""
+
     def __init__(self, settings: LikeSettings, context: Context) -> None:
         like = context.like
         clock = like and like.output.clock
@@ -59,16 +61,28 @@ class _OnFrames(Extractor):
                 f"the frames of {settings.like!r} are {clock.hop:g} samples apart. "
                 "`like` needs a whole number of samples, from 1 ms to 1 s."
             )
-        self._like, self._rate, self._hop = like, clock.sample_rate, clock.hop
-        self._centre = clock.first_centre
-        shortest = like.input.min_samples if like.input.sample_rate else clock.hop - min(clock.offset or 0, 0)
-        self.input = Input(sample_rate=self._rate, min_samples=shortest)
-        self.output = Output(frame_shape=(), clock=clock)
+        self._like, self.rate, self.hop, self.clock = like, clock.sample_rate, clock.hop, clock
+        self.centre = clock.first_centre
+        self.min_samples = (
+            like.input.min_samples if like.input.sample_rate else self.hop - min(clock.offset or 0, 0)
+        )
         counted_by = like.fingerprint if clock.offset is None else None
-        self.fingerprint = digest(self._rate, self._hop, clock.offset, self._centre, counted_by)
+        self.fingerprint = digest(self.rate, self.hop, clock.offset, self.centre, counted_by)
+
+    def count(self, num_samples: int) -> int:
+        return self._like.num_frames(num_samples) or 0
+
+
+class _OnFrames(Extractor):
+    def __init__(self, settings: LikeSettings, context: Context) -> None:
+        self._grid = grid = FrameGrid(settings, context)
+        self._rate, self._hop, self._centre = grid.rate, grid.hop, grid.centre
+        self.input = Input(sample_rate=grid.rate, min_samples=grid.min_samples)
+        self.output = Output(frame_shape=(), clock=grid.clock)
+        self.fingerprint = grid.fingerprint
 
     def num_frames(self, num_samples: int) -> int:
-        return self._like.num_frames(num_samples) or 0
+        return self._grid.count(num_samples)
 
     def _covered(self, wave: np.ndarray, size: int, left: int, mirror: bool) -> np.ndarray:
         """Return the samples that frames of `size` cover, when the first starts `left` before the audio."""

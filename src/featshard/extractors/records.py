@@ -21,6 +21,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True):
     per_source: bool = False  # the sources of a mixture, in place of the mix
     text: bool = False
     columns: tuple[str, ...] = ()
+    marks_path: str | None = None  # the item's file of time marks, under this path
     arrays: int = 0  # how many features it takes through `from`
     kinds: tuple[Kind, ...] = ("array",)  # what those may give
 

@@ -16,7 +16,7 @@ from featshard.format import encodings, moments
 from featshard.format.centroids import Centroids
 from featshard.format.manifest import Shard
 from featshard.format.tar import Digests
-from featshard.items import Item, input_key
+from featshard.items import Item, input_key, mark_file
 from featshard.util.files import checksum, digest
 
 
@@ -114,17 +114,26 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def columns(self) -> tuple[str, ...]:
         return tuple(name for feature in reversed(self.lineage.values()) for name in feature.input.columns)
 
+    @cached_property
+    def marks_paths(self) -> tuple[str, ...]:
+        return tuple(path for feature in self.lineage.values() if (path := feature.input.marks_path))
+
+    @cached_property
+    def reads_only_audio(self) -> bool:
+        return not (self.columns or self.reads_text or self.marks_paths)
+
     def key(self, item: Item) -> int:
         """Return a checksum of what this feature reads of an item. Audio counts by its place."""
-        if not self.columns and self.reads_audio != self.reads_text:
+        if not (self.columns or self.marks_paths) and self.reads_audio != self.reads_text:
             return input_key(item, "audio" if self.reads_audio else "text")
         return self.key_with(item, input_key(item, "audio") if self.reads_audio else 0)
 
     def key_with(self, item: Item, audio_key: int) -> int:
         """Join a checksum of an item's audio with all else that this feature reads of it."""
-        if not (self.columns or self.reads_text):
+        if self.reads_only_audio:
             return audio_key
         others = [item.text if self.reads_text else None, *(column(item, name) for name in self.columns)]
+        others += [mark_file(item, path).key for path in self.marks_paths]
         return checksum(msgspec.json.encode([audio_key, others], order="sorted"))
 
     def digests(self, shard: Shard, stamps: str) -> Digests:
@@ -132,7 +141,8 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             inputs = shard.metadata
         else:
             inputs = shard.audio if self.reads_audio else shard.text
-        return Digests(self.recipe, digest(self.recipe, inputs), shard.metadata, stamps)
+        marks = [shard.marks.get(path) for path in self.marks_paths]
+        return Digests(self.recipe, digest(self.recipe, inputs, *marks), shard.metadata, stamps)
 
     def sums(self, array: np.ndarray) -> moments.Sums:
         output = self.output

@@ -27,6 +27,7 @@ from featshard.features.engine import Engine
 from featshard.features.feature import Feature
 from featshard.format import centroids, encodings, tokenizers
 from featshard.format.dataset import inputs_in
+from featshard.items import MarkFile
 
 _PATHS = ("model", "kmeans", "extractor")
 ReadFile = Callable[[str], bytes]  # a file of the store, by its name
@@ -35,7 +36,7 @@ ReadFile = Callable[[str], bytes]  # a file of the store, by its name
 class StoredExtractor:
     """Call it with a mono waveform and its rate or, for a text feature, with the text.
 
-    A feature that reads more takes the rest by name, as in `text=` or `speaker=`.
+    A feature that reads more takes the rest by name, as in `text=`, `speaker=` or `marks=`.
     """
 
     def __init__(
@@ -76,10 +77,15 @@ class StoredExtractor:
     def _example(self, first: Any, rate: int | None, columns: Mapping[str, Any]) -> Example:
         feature = self._feature
         wanted = {*feature.columns, *(["text"] if feature.reads_text and feature.reads_audio else [])}
+        wanted |= {"marks"} if feature.marks_paths else set()
+        if len(set(feature.marks_paths)) > 1:
+            raise TypeError(f"{feature.name!r} reads several files of marks, and `marks=` names one")
         if wanted != set(columns):
             raise TypeError(f"{feature.name!r} takes the keyword arguments {sorted(wanted)}")
         if feature.reads_audio:
-            return Example(_as_audio(first, rate), text=columns.get("text", ""), columns=columns)
+            file = MarkFile(str(columns["marks"])) if feature.marks_paths else None
+            text = columns.get("text", "")
+            return Example(_as_audio(first, rate), text=text, columns=columns, mark_file=file)
         if not isinstance(first, str):
             raise TypeError(f"{feature.name!r} is computed from text; pass a string")
         return Example(text=first, columns=columns)

@@ -55,7 +55,7 @@ class Catalog(NamedTuple):
     listing: bytes
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     """A shard's size, and digests of its items in order."""
 
     number: int
@@ -63,6 +63,7 @@ class Shard(msgspec.Struct, frozen=True):
     audio: str
     text: str
     metadata: str
+    marks: dict[str, str] = {}  # by the `path` of each `marks` feature
 
 
 def _connect(path: Path, option: str) -> sqlite3.Connection:

@@ -9,7 +9,7 @@ from typing import NotRequired, TypedDict
 from featshard.errors import ItemError
 
 _FORM = "Give a list of dicts with `start` and `end` in seconds, `label`, and perhaps `score`"
-_OVERHANG = 1.0  # seconds that a mark may pass its item's end, as a model's last frames do
+OVERHANG = 1.0  # seconds that a mark may pass its item's end, as a model's last frames do
 _DIGITS = 9  # of shifted times, so that 0.3 - 0.1 reads 0.2
 
 
@@ -27,7 +27,7 @@ def checked(marks: object, duration: float = math.inf) -> list[Mark]:
     for number, mark in enumerate(marks):
         if problem := _problem(mark):
             raise ItemError(f"mark {number}, {reprlib.repr(mark)}, {problem}. {_FORM}")
-        if mark["end"] > duration + _OVERHANG:
+        if mark["end"] > duration + OVERHANG:
             raise ItemError(
                 f"mark {number}, {reprlib.repr(mark)}, ends after the item, which lasts {duration:.3f} s. "
                 "Give times in seconds, from the start of the item and not of its recording"

@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -29,12 +29,13 @@ from featshard.items import (
     audio_spec,
     id_hash,
     joint_key,
+    mark_file,
     recordings_of,
     stamp_key,
     stamp_of,
     stamps_bytes,
 )
-from featshard.manifest import sampling
+from featshard.manifest import mark_files, sampling
 from featshard.manifest.assign import Assigner, known_ids
 from featshard.sources import Located, SourceSettings, open_source
 from featshard.sources.archives.gzip_indexes import GzipIndexes
@@ -116,6 +117,7 @@ def scan(
     store: Path,
     manifest: Path | None,
     only: Container[int] | None = None,
+    marks_paths: Collection[str] = (),
 ) -> Scan:
     """Read a source, in some 20 bytes per item. `manifest` gets its items, or `only` some shards."""
     problems, missing, stopped = Problems(), Problems(), ""
@@ -134,9 +136,10 @@ def scan(
     digests: dict[int, _ShardDigests] = defaultdict(_ShardDigests)
     survey, sample, tally, all_hashes = ColumnSurvey(), sampling.Sample(), Summarizer(), bytearray()
     longest = sampling.Longest()
+    located = mark_files.attached(reader.items, reader.root, marks_paths, reader.report)
 
     with _rare_collection(), ManifestWriter(manifest) if manifest else nullcontext() as writer:
-        while chunk := list(itertools.islice(reader.items, _CHUNK)):
+        while chunk := list(itertools.islice(located, _CHUNK)):
             chunk = _usable(chunk, problems)
             items = [item for item, _, _ in chunk]
             hashes = np.array([id_hash(item.id) for item in items], np.uint64)
@@ -262,21 +265,24 @@ class _ShardDigests:
     def __init__(self) -> None:
         self.count = 0
         self.audio, self.text, self.rest, self.stamps = (xxhash.xxh3_64() for _ in range(4))
+        self.marks: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
 
     def add(self, items: Sequence[Item], stamps: Sequence[int] | None) -> None:
         self.count += len(items)
         self.audio.update(_encode_lines([(item.id, audio_spec(item)) for item in items]))
         self.text.update(_encode_lines([(item.id, item.text) for item in items]))
         self.rest.update(_encode_lines([(item.speaker, item.extra) for item in items]))
+        for path in items[0].mark_files or ():
+            self.marks[path].update(stamps_bytes([mark_file(item, path).key for item in items]))
         if stamps:
             self.stamps.update(stamps_bytes(stamps))
 
     def finish(self, number: int, source: Source) -> Shard:
         audio, text = self.audio.hexdigest(), self.text.hexdigest()
         # The audio counts as metadata too: it decides the duration.
-        return Shard(
-            number, self.count, audio, text, digest(audio, text, self.rest.hexdigest(), source.columns)
-        )
+        metadata = digest(audio, text, self.rest.hexdigest(), source.columns)
+        marks = {path: hasher.hexdigest() for path, hasher in self.marks.items()}
+        return Shard(number, self.count, audio, text, metadata, marks)
 
 
 def _stamps(chunk: Sequence[Located], root: str, missing: Problems, large: dict[str, int]) -> list[int]:

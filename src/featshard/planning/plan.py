@@ -116,7 +116,8 @@ class Planner:
             manifest = run_manifest(self.run_folder, name)
             manifest.parent.mkdir(exist_ok=True)
             manifest.unlink(missing_ok=True)  # of a try that was killed
-            found = scan(name, config.sources[name], config.run, config.output / name, manifest, kept)
+            paths = sorted({path for feature in features.values() for path in feature.marks_paths})
+            found = scan(name, config.sources[name], config.run, config.output / name, manifest, kept, paths)
             found.save(self.run_folder, name)
         self._scans[name] = found
         return found

@@ -108,13 +108,13 @@ class PlanRecord(msgspec.Struct, kw_only=True):
 
     def target(self, output: Path, run_folder: Path) -> Target:
         manifest = Manifest(run_manifest(run_folder, self.source))
-        by_recipe = {feature.recipe: feature for feature in self.made_for(list(self.folders)).values()}
+        features = list(self.made_for(list(self.folders)).values())
         policy = ReusePolicy(
             output,
             manifest.source.root,
             self.check_audio,
             self.skip,
-            by_recipe,
+            features,
             self.known_roots,
             self.discarded,
         )

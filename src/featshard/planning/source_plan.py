@@ -19,7 +19,7 @@ from featshard.features.feature import Feature, with_inputs
 from featshard.features.probes import ProbeSpec
 from featshard.format import staging
 from featshard.format.manifest import Manifest, Shard, open_manifest, run_manifest
-from featshard.format.tar import Tar, open_intact_tar, root_digest, shard_files
+from featshard.format.tar import Skip, Tar, open_intact_tar, root_digest, shard_files
 from featshard.kmeans.fits import PendingFit
 from featshard.manifest.scan import Scan
 from featshard.publishing import index, validate
@@ -91,10 +91,10 @@ def compare(
     found, names, previous = plan.scan, config.stored_features(plan.name), open_manifest(plan.store)
     stored = [plan.features[name] for name in names if name in plan.features]
     _check_columns(plan.name, found, names, stored)
-    by_recipe = {feature.recipe: feature for feature in with_inputs(stored).values()}
+    needed = list(with_inputs(stored).values())
     check_audio, skip = found.stamps is not None, config.run.on_error == "skip"
     plan.policy = ReusePolicy(
-        config.output, found.source.root, check_audio, skip, by_recipe, history.roots, history.discarded
+        config.output, found.source.root, check_audio, skip, needed, history.roots, history.discarded
     )
     if previous:
         before, now = previous.shards(), run_manifest(run_folder, plan.name)
@@ -105,14 +105,15 @@ def compare(
         plan.ids_may_have_changed = has_moved or found.resharded or plan.items_leaving > 0
     publication = index.Publication(plan.store)
     plan.has_readers = publication.exists
-    comparison = _Comparison(plan, history, root_digest((previous or found).source.root))
+    comparison = _Comparison(plan, history, root_digest((previous or found).source.root), run_folder)
     for name in names:
         comparison.add(name, publication, only, redo)
     comparison.decide_publishing(publication, config.run.max_skipped)
 
 
 class _Comparison:
-    def __init__(self, plan: SourcePlan, history: History, root_before: str) -> None:
+    def __init__(self, plan: SourcePlan, history: History, root_before: str, run_folder: Path) -> None:
+        self._manifest = run_manifest(run_folder, plan.name)
         self._plan, self._policy, self._history, self._root_before = plan, plan.policy, history, root_before
         self._identities: dict[str, dict[int, str]] = {}
         self._unsettled: set[str] = set()  # features with a tar that is staged, or was never reread
@@ -173,8 +174,17 @@ class _Comparison:
         with suppress(ShardError):
             skips = tar.table().skips if tar.summary.skipped else ()
             is_same_audio = not self._stamps_differ(tar, feature.name, shard.number)
-            return is_same_audio and all(map(self._policy.cause_remains, skips))
+            is_same_marks = self._marks_remain(skips, shard.number)
+            return is_same_audio and is_same_marks and all(map(self._policy.cause_remains, skips))
         return False
+
+    def _marks_remain(self, skips: Sequence[Skip], shard: int) -> bool:
+        """An item that `marks` refused is left out of all tars, whose digests do not cover its marks."""
+        doubtful = [skip for skip in skips if any(one.marks_paths for one in self._policy.refusing(skip))]
+        if not doubtful or shard not in self._plan.examined:
+            return True
+        items = {item.id: item for item in Manifest(self._manifest).items(shard)}
+        return all(self._policy.skip_holds(skip, items[skip.id]) for skip in doubtful)
 
     def _accept(self, name: str, shard: int, tar: Tar) -> None:
         self._identities[name][shard] = tar.summary.identity

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from featshard.timemarks.intervals import Annotation, Interval, unless_silence
 
+CHANNELS = {"A": 0, "1": 0, "B": 1, "2": 1}
 _NUMBER = re.compile(r"[-+]?(\d{1,9}([.,]\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
 _USUAL_CHANNEL = re.compile(r"\d{1,2}|[A-H]|<NA>")
 _ABSENT = ("<NA>", "NA")

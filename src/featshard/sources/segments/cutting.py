@@ -20,9 +20,9 @@ from featshard.sources.report import Located, Report, place
 from featshard.sources.segments.sidecars import Sidecars
 from featshard.sources.settings import SegmentSettings
 from featshard.timemarks import Interval
+from featshard.timemarks.nist import CHANNELS
 
 DEFAULT_PIECE = 30.0  # seconds
-_CHANNELS = {"A": 0, "1": 0, "B": 1, "2": 1}
 _WARNINGS = {
     "split": "longer than `segments.max`, so each was split, and its pieces have no text",
     "overlong": "past the end of the audio, and so cut short there",
@@ -133,10 +133,10 @@ class _Cutter:
     def _channels(self, item: Item, marks: list[Interval]) -> dict[str, int]:
         """Most files say `1` throughout, and mean all of the audio. A call has a side on each channel."""
         names = {mark.channel for mark in marks}
-        if item.channel is not None or not names <= set(_CHANNELS) or names == {"1"}:
+        if item.channel is not None or not names <= set(CHANNELS) or names == {"1"}:
             return {}
         layout = audio.stated_layout(*self._placed(item))
-        return _CHANNELS if layout and layout[1] > 1 else {}
+        return CHANNELS if layout and layout[1] > 1 else {}
 
     def _length(self, item: Item) -> tuple[int, int] | None:
         if item.is_command:
