@@ -111,6 +111,16 @@ def pyin(wave, rate=22_050):
     return librosa.pyin(padded, sr=rate, center=False, fill_na=0, beta_parameters=(2, 8), **options)[0]
 
 
+def praat_pitch(wave, rate=22_050):
+    """Praat's own pitch track, on HiFi-GAN's frames."""
+    import parselmouth
+
+    frames, hop = len(wave) // 256, 256 / rate
+    padded = np.pad(wave.astype(np.float64), 662 - 128)[: 256 * (frames - 1) + 1324]
+    track = parselmouth.Sound(padded, rate).to_pitch_ac(hop, pitch_floor=50, pitch_ceiling=1100)
+    return track.selected_array["frequency"]
+
+
 def hubert_mfcc(wave):
     """The features of HuBERT's first iteration, by torchaudio."""
     from torchaudio.functional import compute_deltas

@@ -1,6 +1,6 @@
 """One suite for every extractor: equal to its reference alone, whatever its batch, at any length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,11 @@ for name, reference, tolerance in [
 ]:
     like = {"extractor": name, "like": {"extractor": "mel"}}
     CASES[name] = Case(like, reference, [None], 256 / 22_050, tolerance, rate=22_050)
+CASES["autocorrelation"] = replace(
+    CASES["pitch"],
+    settings=CASES["pitch"].settings | {"method": "autocorrelation"},
+    reference=lambda _, wave: references.praat_pitch(wave),
+)
 CASES["lfcc"] = Case(
     {"extractor": "torchaudio", "transform": "LFCC", "n_lfcc": 20},
     lambda _, wave: references.transformed("LFCC", wave, n_lfcc=20),
@@ -88,7 +93,7 @@ for name in TEXT:
     )
 FROM_AUDIO = [name for name in CASES if name not in TEXT + SPEAKERS]
 TEXTS = ["a", "the ferry left the harbour before the fog had lifted", "seven green bottles", "it is 5"]
-CPU_ALONE = ["audio", "pitch", "energy"]
+CPU_ALONE = ["audio", "pitch", "autocorrelation", "energy"]
 OWN_GPU_CODE = [name for name in CASES if name not in [*CPU_ALONE, "lfcc", *SPEAKERS]]
 RUNS = [(name, "cpu") for name in CASES] + [(name, "gpu-code-on-cpu") for name in OWN_GPU_CODE]
 RUNS += [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in CASES if name not in CPU_ALONE]
@@ -115,6 +120,10 @@ def assert_matches(found, expected, case):
     if case.dtype == "int32":
         assert found.shape == expected.shape
         assert (found != expected).mean() <= 0.002  # near ties
+    elif case.settings.get("method") == "autocorrelation":  # Praat has its own rules for weak voicing
+        assert found.shape == expected.shape
+        is_near = np.abs(found - expected) <= case.tolerance * expected
+        assert len(found) < 20 or is_near.mean() > 0.85
     else:
         assert relative_error(found, expected) <= case.tolerance
 
@@ -160,6 +169,7 @@ def test_frame_counts_from_the_shortest_input(name, tiny):
         "hifigan",
         "vocos",
         "energy",
+        "autocorrelation",
         "lfcc",
         "wav2vec2",
         "wavlm",

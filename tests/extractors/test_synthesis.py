@@ -19,6 +19,7 @@ from featshard import FeatshardError, audio
 from featshard.errors import ItemError
 from featshard.extractors import prosody
 
+METHODS = ("pyin", "autocorrelation")
 GRIDS = {
     "hifigan": ({"extractor": "mel"}, 128),  # with the sample in the middle of frame 0
     "vocos": ({"extractor": "mel", "preset": "vocos"}, 0),
@@ -97,8 +98,9 @@ def test_a_preset_is_only_its_values(project):
     assert project.plan() == {}
 
 
-def test_pitch_is_within_a_hundredth_on_known_tones_and_zero_without_a_voice():
-    extractor, rate = loaded(extractor="pitch", like={"extractor": "mel"}).extractor, 22_050
+@pytest.mark.parametrize("method", METHODS)
+def test_pitch_is_within_a_hundredth_on_known_tones_and_zero_without_a_voice(method):
+    extractor, rate = loaded(extractor="pitch", method=method, like={"extractor": "mel"}).extractor, 22_050
     for hertz in (55, 82.4, 110, 146.8, 201.3, 333, 523.3, 987):
         for harmonics in [(1,), (0.3, 1, 0.5, 0.4)]:
             (found,) = extractor([tone(np.full(rate // 3, hertz), rate, harmonics)])
@@ -109,9 +111,11 @@ def test_pitch_is_within_a_hundredth_on_known_tones_and_zero_without_a_voice():
 
 
 @pytest.mark.parametrize("grid", GRIDS)
-def test_pitch_and_energy_lie_on_the_frames_of_their_feature(grid):
+@pytest.mark.parametrize("method", METHODS)
+def test_pitch_and_energy_lie_on_the_frames_of_their_feature(grid, method):
     like, centre = GRIDS[grid]
-    pitch, energy = (loaded(extractor=name, like=like).extractor for name in ("pitch", "energy"))
+    pitch = loaded(extractor="pitch", like=like, method=method).extractor
+    energy = loaded(extractor="energy", like=like).extractor
     frames, clock = loaded(**like).extractor, pitch.output.clock
     glide = 150 * 2 ** (np.arange(clock.sample_rate) / clock.sample_rate)  # 0.35 % in half a frame
     wave = tone(glide, clock.sample_rate)
@@ -137,17 +141,22 @@ def test_the_documented_class_on_pitch_runs(project):
     assert 0 < item["voicing_share"] == pytest.approx(np.isfinite(item["voicing_log"]).mean())
 
 
-def test_pitch_is_the_same_in_blocks(monkeypatch):
-    extractor, wave = loaded(extractor="pitch", like={"extractor": "fbank"}).extractor, speech(5)
+@pytest.mark.parametrize("method", METHODS)
+def test_pitch_is_the_same_in_blocks(monkeypatch, method):
+    extractor, wave = (
+        loaded(extractor="pitch", method=method, like={"extractor": "fbank"}).extractor,
+        speech(5 if method == "pyin" else 15),
+    )
     (whole,) = extractor([wave])
     monkeypatch.setattr(prosody, "_PITCH_BLOCK", 170)
     np.testing.assert_allclose(extractor([wave])[0], whole, rtol=1e-5)
     assert 0.3 < (whole > 0).mean() < 0.9
 
 
-def test_pitch_of_real_speech_is_the_spacing_of_its_harmonics(shared_data):
+@pytest.mark.parametrize("method", METHODS)
+def test_pitch_of_real_speech_is_the_spacing_of_its_harmonics(shared_data, method):
     """The cepstrum's peak is the second opinion, in frames where it stands out."""
-    extractor = loaded(extractor="pitch", like={"extractor": "fbank"}).extractor
+    extractor = loaded(extractor="pitch", method=method, like={"extractor": "fbank"}).extractor
     for path in sorted(shared_data.glob("speech/*.flac"))[:3]:
         wave, rate = soundfile.read(path, dtype="float32", frames=64_000)
         (found,) = extractor([wave])
@@ -157,6 +166,45 @@ def test_pitch_of_real_speech_is_the_spacing_of_its_harmonics(shared_data):
         theirs, ours = 4 * rate / (160 + cepstra.argmax(1)[is_clear]), found[: len(is_clear)][is_clear]
         assert is_clear.sum() > 30 and (np.abs(ours / theirs - 1) < 0.05).mean() > 0.9
         assert not found[: len(spectra)][spectra.sum(1) < np.percentile(spectra.sum(1), 5)].any()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_no_stored_pitch_lies_outside_its_range(project, method, dtype):
+    low, high = 100.02, 299.9  # float16 would round both outwards
+    soundfile.write(project.add(1).audio(0), tone(np.geomspace(90, 330, 48_000), 16_000), 16_000)
+    keys = {"low_freq": low, "high_freq": high, "method": method, "dtype": dtype}
+    project.config["features"]["f0"] = {"extractor": "pitch", "like": "fbank"} | keys
+    found = project.build()[0]["f0"].astype(float)
+    assert low <= found[found > 0].min() < 1.01 * low and 0.99 * high < found.max() <= high
+
+
+def test_autocorrelation_errs_no_more_than_pyin_on_speech_whose_pitch_is_known(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from known_pitch import CONDITIONS, Errors, spoken_again
+
+    known, random = list(spoken_again([speech(2, 1), speech(2, 2)], seed=0)), np.random.default_rng(0)
+    waves = [change(wave, random).astype(np.float32) for change in CONDITIONS.values() for wave, _ in known]
+    truth = np.concatenate([hertz[80::160] for _, hertz in known] * len(CONDITIONS))
+    extractors = (loaded(extractor="pitch", like={"extractor": "fbank"}, method=m).extractor for m in METHODS)
+    theirs, ours = (Errors.of(np.concatenate(extractor(waves)), truth) for extractor in extractors)
+    assert ours.gross <= theirs.gross and ours.gross + ours.missed < 0.05
+    assert ours.invented <= theirs.invented and ours.cents < 15
+
+
+def test_a_second_voice_keeps_its_own_octave():
+    extractor = loaded(extractor="pitch", like={"extractor": "fbank"}, method="autocorrelation").extractor
+    turns = np.repeat([90, 90, 90, 290, 90, 90, 90, 620], 4800)
+    errors = extractor([tone(turns, 16_000)])[0] / turns[80::160] - 1
+    assert np.abs(errors.reshape(8, 30)[:, 4:-4]).max() < 0.01
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+def test_a_whistling_consonant_is_no_voice(shared_data, grid):
+    extractor = loaded(extractor="pitch", like=GRIDS[grid][0], method="autocorrelation").extractor
+    wave, rate = soundfile.read(shared_data / "speech/austen-0920.flac", dtype="float32")
+    (found,) = extractor([soxr.resample(wave, rate, extractor.input.sample_rate)])
+    assert found.max() < 2 * 104 and (found > 0).mean() > 0.6
 
 
 def test_the_features_of_a_synthesis_store_share_one_decoding_and_one_clock(project, tiny, monkeypatch):

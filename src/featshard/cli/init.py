@@ -29,7 +29,7 @@ PRESETS = {
         "mel spectrograms, pitch, energy, codec tokens and audio, for speech synthesis",
         [
             "mel: {extractor: mel, preset: bigvgan}   # at 24 kHz; or vocos, or hifigan at 22,050 Hz",
-            "pitch: {extractor: pitch, like: mel}     # needs the `pitch` extra",
+            "pitch: {extractor: pitch, like: mel, method: autocorrelation}",
             "energy: {extractor: energy, like: mel}",
             "tokens: {extractor: codec, model: facebook/encodec_24khz, bandwidth: 6, dtype: uint16}",
             "audio: {extractor: audio, format: flac, sample_rate: 24000}",

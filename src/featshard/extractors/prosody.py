@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, structs
 from numpy.lib.stride_tricks import sliding_window_view
 
 from featshard.errors import FeatshardError
+from featshard.extractors.autocorrelation import Tracker
 from featshard.extractors.base import Context, Extractor
 from featshard.extractors.records import ITEMWISE, Input, Output, Resources
 from featshard.extractors.spectral.mel import Mel, hann_window
@@ -18,7 +19,7 @@ from featshard.util.settings import Settings
 
 _SHIFTS = (0.001, 1.0)  # seconds between frames that make sense
 _ENERGY_BLOCK = 256  # frames
-_PITCH_BLOCK, _PITCH_CONTEXT = 2000, 100  # frames; the tracker's memory grows with its input
+_PITCH_BLOCK = 2000  # frames; a tracker's memory grows with its input
 _PERIODS = 3  # of the lowest pitch, in a frame
 _OCTAVES_PER_SECOND = 35.92  # the fastest glide, as in pYIN
 _BINS_PER_SEMITONE = 4  # tracking costs their square, so they are coarse and each value is refined
@@ -39,6 +40,7 @@ class EnergySettings(LikeSettings, frozen=True, kw_only=True):
 class PitchSettings(LikeSettings, frozen=True, kw_only=True):
     low_freq: Annotated[float, Meta(ge=20)] = 50.0
     high_freq: Annotated[float, Meta(le=8000)] = 1100.0
+    method: Literal["pyin", "autocorrelation"] = "pyin"  # another default would make finished stores stale
 
     def __post_init__(self) -> None:
         if self.high_freq < 2 * self.low_freq:
@@ -126,24 +128,64 @@ class Energy(_OnFrames):
 
 
 class Pitch(_OnFrames):
-    """Hertz by librosa's pYIN, and 0 where there is no voice."""
+    """Hertz, and 0 where there is no voice."""
 
     Settings = PitchSettings
-    resources = Resources(gpu="never", extras=True, itemwise=True, start_seconds=5.0, cpu_speed=15.0)
 
     def __init__(self, settings: PitchSettings, context: Context) -> None:
         super().__init__(settings, context)
         if settings.high_freq > self._rate / 4:
             raise FeatshardError(f"at {self._rate} Hz, `high_freq` can be at most {self._rate / 4:g}.")
+        self._settings = settings
         self._size = 2 * math.ceil(_PERIODS / 2 * self._rate / settings.low_freq)
-        self.reach = self._size + _PITCH_CONTEXT * self._hop
+        kind = _Pyin if settings.method == "pyin" else Tracker
+        self._tracker = kind(self._rate, self._hop, self._size, settings.low_freq, settings.high_freq)
+        self.reach = self._size + self._tracker.context * self._hop
+        if settings.method == "pyin":
+            self.resources = Resources(
+                gpu="never", extras=True, itemwise=True, start_seconds=5.0, cpu_speed=15.0
+            )
+        else:
+            self.resources = structs.replace(ITEMWISE, gpu="never", cpu_speed=200.0)
+
+    def load(self, device: str, threads: int) -> None:
+        if isinstance(self._tracker, _Pyin):
+            self._tracker.load()
+
+    def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [self._of(wave) for wave in waves]
+
+    def _of(self, wave: np.ndarray) -> np.ndarray:
+        signal = self._covered(wave, self._size, self._size // 2 - self._centre, mirror=False)
+        pitch, context = np.empty(self.num_frames(len(wave)), np.float32), self._tracker.context
+        for first in range(0, len(pitch), _PITCH_BLOCK):
+            start, last = max(0, first - context), first + _PITCH_BLOCK + context - 1
+            tracked = self._tracker(signal[start * self._hop : last * self._hop + self._size])
+            pitch[first : first + _PITCH_BLOCK] = tracked[first - start :][:_PITCH_BLOCK]
+        return np.where(pitch > 0, pitch.clip(*self._range()), pitch)
+
+    def _range(self) -> np.ndarray:
+        """Return the limits as values of the stored type, so that its rounding cannot pass them."""
+        wanted = np.array([self._settings.low_freq, self._settings.high_freq])
+        stored = wanted.astype(self.stored_dtype)
+        is_outside = [stored[0] < wanted[0], stored[1] > wanted[1]]
+        return np.where(is_outside, np.nextafter(stored, stored[::-1]), stored).astype(np.float32)
+
+
+class _Pyin:
+    """librosa's pYIN decides voicing and octave, and each value is then refined."""
+
+    context = 100  # frames on each side of a block
+
+    def __init__(self, rate: int, hop: int, size: int, low: float, high: float) -> None:
+        self._rate, self._hop, self._size = rate, hop, size
         # librosa needs a frame's largest step to be at least a semitone, and within the range.
-        shift, octaves = self._hop / self._rate, math.log2(settings.high_freq / settings.low_freq)
+        shift, octaves = self._hop / self._rate, math.log2(high / low)
         glide = float(np.clip(_OCTAVES_PER_SECOND * shift, 1 / 12, octaves - 1 / 6)) / shift
         self._options = {
             "sr": self._rate,
-            "fmin": settings.low_freq,
-            "fmax": settings.high_freq,
+            "fmin": low,
+            "fmax": high,
             "frame_length": self._size,
             "hop_length": self._hop,
             "resolution": 1 / _BINS_PER_SEMITONE,
@@ -151,22 +193,10 @@ class Pitch(_OnFrames):
             "beta_parameters": _THRESHOLDS,
         }
 
-    def load(self, device: str, threads: int) -> None:
-        self._pyin = optional("librosa", "pitch", "`pitch`").pyin
+    def load(self) -> None:
+        self._pyin = optional("librosa", "pitch", "`pitch` with `method: pyin`").pyin
 
-    def __call__(self, waves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [self._of(wave) for wave in waves]
-
-    def _of(self, wave: np.ndarray) -> np.ndarray:
-        signal = self._covered(wave, self._size, self._size // 2 - self._centre, mirror=False)
-        pitch = np.empty(self.num_frames(len(wave)), np.float32)
-        for first in range(0, len(pitch), _PITCH_BLOCK):
-            start, last = max(0, first - _PITCH_CONTEXT), first + _PITCH_BLOCK + _PITCH_CONTEXT - 1
-            tracked = self._track(signal[start * self._hop : last * self._hop + self._size])
-            pitch[first : first + _PITCH_BLOCK] = tracked[first - start :][:_PITCH_BLOCK]
-        return pitch
-
-    def _track(self, signal: np.ndarray) -> np.ndarray:
+    def __call__(self, signal: np.ndarray) -> np.ndarray:
         signal = signal.astype(np.float64)
         pitch, voiced, _ = self._pyin(signal, center=False, fill_na=0.0, **self._options)
         frames = sliding_window_view(signal, self._size)[:: self._hop][voiced]

@@ -46,6 +46,7 @@ _IMPLIED: dict[str, dict[str, Any]] = {
 # At that value it is left out of `dataset.yaml` too. Without an entry, finished stores turn stale.
 ADDED: dict[str, dict[str, Any]] = {
     "mfcc": {"deltas": 0},
+    "pitch": {"method": "pyin"},
     "ssl": {"adapter": None, "pooling": "none", "logits": False, "trust_remote_code": False},
     "codec": {"trust_remote_code": False},
     "whisper_mel": {"pad": False},
