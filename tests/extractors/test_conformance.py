@@ -212,3 +212,31 @@ def test_the_store_describes_and_reproduces_the_feature(name, tiny, project):
         assert list(item["it"].shape[1:]) == case.shape[1:]
         again = compute(item["text"]) if name in TEXT else compute(*soundfile.read(project.audio(number)))
         assert_matches(again, item["it"], case)
+
+
+@pytest.mark.parametrize(("like", "rate", "hop"), [("hifigan", 22_050, 256), ("wav2vec2", 16_000, 320)])
+def test_marks_and_durations_hold_at_any_length_and_are_reproduced(like, rate, hop, tiny, project):
+    lengths, files = (0.03, 1.00006, 2.4, 125.013), project.folder / "ctm"
+    files.mkdir()
+    for number, seconds in enumerate(lengths):
+        lines = [f"u{number} 1 {n / 10} 0.07 p{n}" for n in range(max(1, int(10 * seconds)))]
+        (files / f"{number}.ctm").write_text("\n".join(lines))
+        project.add(1, seconds)
+    project.config["features"] = {
+        "other": settings_of(CASES[like], tiny),
+        "phones": {"extractor": "marks", "path": "ctm"},
+        "it": {"extractor": "durations", "from": "phones", "like": "other"},
+    }
+    store = project.build()
+    entry = store.info["features"]["it"]
+    assert (entry["dtype"], entry["shape"], entry["frame_shift"]) == ("int32", [None], None)
+    for number, item in enumerate(store):
+        assert item["it"].sum() == len(item["other"])
+        starts = np.array([mark["start"] for mark in item["phones"]])
+        np.testing.assert_array_equal(starts, np.arange(max(1, int(10 * lengths[number]))) / 10)
+        np.testing.assert_allclose(item["it"].cumsum() - item["it"], starts * rate / hop, atol=0.75)
+        for name in ("phones", "it"):
+            again = store.extractor(name)(
+                *soundfile.read(project.audio(number)), marks=files / f"{number}.ctm"
+            )
+            assert list(again) == list(item[name])
