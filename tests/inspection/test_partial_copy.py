@@ -1,4 +1,4 @@
-"""A copy of a store that lacks a feature's folder."""
+"""A copy of a store that lacks a feature's folder, or a file that reading does not need."""
 
 import shutil
 
@@ -36,3 +36,20 @@ def test_commands_name_the_missing_feature_and_go_on(project, capsys):
 
     shutil.rmtree(copy / "fbank")
     assert command(capsys, "report", copy, page)[0] == 0 and "No feature is here" in page.read_text()
+
+
+def test_show_and_report_do_without_the_validation_record_and_the_manifest(project, capsys):
+    project.add(2).config |= {"on_error": "skip", "max_skipped": 1}
+    project.audio(1).write_bytes(b"no audio")
+    store, page = project.build().path, project.folder / "report.html"
+    (store / "validation.json").write_text("{")
+    assert "validation.json is damaged" in command(capsys, "show", store)[1]
+    for name in ("validation.json", "manifest.sqlite"):
+        (store / name).unlink()
+        code, text = command(capsys, "show", store)
+        assert code == 0 and "fbank: float32" in text and "its 1 skipped item cannot be listed" in text
+        assert command(capsys, "show", store, "u0")[0] == 0
+        code, text = command(capsys, "show", store, "u1")
+        assert code == 1 and "has no item 'u1'" in text and "may have been skipped" in text
+        assert command(capsys, "report", store, page)[0] == 0
+        assert "validation.json is missing" in page.read_text()

@@ -22,7 +22,7 @@ _for_other_speeds: Recent[Audio] = Recent(16)
 def load(item: Item, root: str) -> Audio:
     """Decode an item. A fault of the file is an ItemError; one of the disk stays an OSError."""
     sound = _conditioned(item, root)
-    return sound.surveyed() if sound.is_long else sound
+    return sound.with_levels_and_checksum() if sound.is_long else sound
 
 
 def _conditioned(item: Item, root: str) -> Audio:

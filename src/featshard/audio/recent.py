@@ -9,9 +9,9 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    def __init__(self, capacity: int, room: int = 0, size_of: Callable[[T], int] = lambda value: 1) -> None:
-        """It keeps `capacity` results, and older ones whose sizes add up to at most `room`."""
-        self._capacity, self._room, self._size_of = capacity, room, size_of
+    def __init__(self, capacity: int, budget: int = 0, size_of: Callable[[T], int] = lambda value: 1) -> None:
+        """It keeps `capacity` results, and older ones whose sizes add up to at most `budget`."""
+        self._capacity, self._budget, self._size_of = capacity, budget, size_of
         self._forget()
         os.register_at_fork(after_in_child=self._forget)  # another thread may hold a lock, or a file's place
 
@@ -30,14 +30,14 @@ class Recent(Generic[T]):
             known = self._slots.pop(key, None)
             making, value = self._slots[key] = known or (threading.Lock(), [])
             if not known:
-                self._make_room()
+                self._evict()
         with making:
             if not value:
                 value.append(make())
         return value[0]
 
-    def _make_room(self) -> None:
-        left = self._room
+    def _evict(self) -> None:
+        left = self._budget
         for key, (_, value) in list(self._slots.items())[-self._capacity - 1 :: -1]:
             if (size := self._size_of(value[0]) if value else 1) <= left:
                 left -= size

@@ -76,7 +76,7 @@ class Audio:
             return hasher.intdigest()
         return self.known_checksum
 
-    def surveyed(self) -> "Audio":
+    def with_levels_and_checksum(self) -> "Audio":
         """Take the levels and the checksum in one pass, which also finds any fault of the file."""
         hasher = self._hasher()
 

@@ -165,7 +165,7 @@ class _RowGroup:
         self._end = 0
 
     def claim(self) -> int:
-        """Return the room that it takes in the cache: more than there is, if it is used up."""
+        """Return its size in the cache: more than there is, if it is used up."""
         kept = tuple(self._kept)
         if self._end == self._table.rows(self._number) and not any(batch.unread for batch in kept):
             return _KEPT_UNREAD + 1

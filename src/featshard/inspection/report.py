@@ -11,7 +11,6 @@ import numpy as np
 import soundfile
 
 from featshard.cache.history import load_history
-from featshard.format.validation import read_validation
 from featshard.inspection import plots, summary, survey, values
 from featshard.store import Store
 from featshard.util import units
@@ -41,7 +40,8 @@ def write_report(store: Store, path: Path) -> None:
         values={name: values.describe(store, name, store.info["features"][name]) for name in present},
         samples=[(item, plots.of_item(store, item), _playable(store, item)) for item in items],
         outliers=survey.outliers(store),
-        validation=read_validation(store.path),
+        validation=summary.validation_of(store),
+        unlisted=summary.unlisted_text(store),
         times=_times(store),
         listed=_LISTED,
         played=_PLAYED_SECONDS,

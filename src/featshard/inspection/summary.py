@@ -4,6 +4,7 @@ import difflib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from featshard.errors import FeatshardError, Problems, plural
 from featshard.format.encodings import encoding_for
 from featshard.format.manifest import open_manifest
 from featshard.format.marks import Mark
-from featshard.format.validation import VALIDATION_FILE, Remark, read_validation
+from featshard.format.validation import VALIDATION_FILE, Remark, Validation, read_validation
 from featshard.inspection.survey import present_features
 from featshard.store import Store, reader_of
 from featshard.util import units
@@ -37,6 +38,19 @@ def missing_text(store: Store) -> str:
     return f"This copy of the store lacks the tars of {names}." if names else ""
 
 
+def validation_of(store: Store) -> Validation | None:
+    """Reading does not need this file, so a copy may lack it."""
+    with suppress(FeatshardError):
+        return read_validation(store.path)
+    return None
+
+
+def unlisted_text(store: Store) -> str:
+    state = "damaged" if (store.path / VALIDATION_FILE).exists() else "missing"
+    skipped = plural(store.info["skipped"], "skipped item")
+    return f"{VALIDATION_FILE} is {state}, so the store's warnings and its {skipped} cannot be listed."
+
+
 def of_store(store: Store, with_source: bool = False) -> str:
     """Describe a store, and how to read it."""
     info = store.info
@@ -51,10 +65,15 @@ def of_store(store: Store, with_source: bool = False) -> str:
     if with_source and (manifest := open_manifest(store.path)) and (account := manifest.account()):
         lines += ["Its source:", *(f"  {line}" for line in account.lines())]
         lines += [f"  warning: {warning}" for warning in account.warnings]
-    validation = read_validation(store.path)
-    for remarks, what in ((validation.skipped, "skipped item"), (validation.warnings, "warning")):
-        if remarks:
-            lines += [f"{plural(len(remarks), what)}, all listed in {VALIDATION_FILE}:", _listing(remarks)]
+    if validation := validation_of(store):
+        for remarks, what in ((validation.skipped, "skipped item"), (validation.warnings, "warning")):
+            if remarks:
+                lines += [
+                    f"{plural(len(remarks), what)}, all listed in {VALIDATION_FILE}:",
+                    _listing(remarks),
+                ]
+    else:
+        lines.append(unlisted_text(store))
     lines += [
         "Read it in Python:",
         "  import featshard",
@@ -74,12 +93,15 @@ def _listing(remarks: Iterable[Remark]) -> str:
 def find(store: Store, item_id: str) -> Mapping[str, Any]:
     if item_id in store:
         return store[item_id]
-    for skip in read_validation(store.path).skipped:
+    validation = validation_of(store)
+    for skip in validation.skipped if validation else ():
         if skip.id == item_id:
             raise FeatshardError(f"item {item_id!r} was skipped: {skip.cause}")
     ids = [item["id"] for item in itertools.islice(store, _IDS_SEARCHED)]
     close = difflib.get_close_matches(item_id, ids, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Its ids look like {ids[0]!r}."
+    if not validation and store.info["skipped"]:
+        hint += f" It may have been skipped: {unlisted_text(store)}"
     raise FeatshardError(f"{store.path} has no item {item_id!r}. {hint}")
 
 
