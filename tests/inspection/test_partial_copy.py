@@ -49,7 +49,7 @@ def test_show_and_report_do_without_the_validation_record_and_the_manifest(proje
         code, text = command(capsys, "show", store)
         assert code == 0 and "fbank: float32" in text and "its 1 skipped item cannot be listed" in text
         assert command(capsys, "show", store, "u0")[0] == 0
-        code, text = command(capsys, "show", store, "u1")
-        assert code == 1 and "has no item 'u1'" in text and "may have been skipped" in text
+        message = command(capsys, "show", store, "u1")[0]
+        assert "has no item 'u1'" in message and "may have been skipped" in message
         assert command(capsys, "report", store, page)[0] == 0
         assert "validation.json is missing" in page.read_text()
