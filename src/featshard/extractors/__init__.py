@@ -25,6 +25,7 @@ _BUILT_IN = {
     "phonemes": "transcripts.phonemes.Phonemes",
     "audio": "waveform.Waveform",
     "vad": "raw.vad.Vad",
+    "quality": "raw.quality.Quality",
 }
 NAMES = tuple(_BUILT_IN)
 

@@ -25,9 +25,7 @@ class WithParts(Extractor):
         self._parts += other._parts
 
     def prepare(self, example: Example) -> Any:
-        wave: Any = streaming.wave_of(example, self.input.sample_rate or 0)
-        self.check(wave)
-        return wave
+        return streaming.checked_wave(self, example)
 
     def compute(self, values: Sequence[Any]) -> list[dict[str, Any]]:
         """Return all parts of each input."""

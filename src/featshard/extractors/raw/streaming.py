@@ -6,16 +6,18 @@ import numpy as np
 
 from featshard import audio
 from featshard.audio.long import LongSamples
-from featshard.extractors.base import Example
+from featshard.extractors.base import Example, Extractor
 
 Wave = np.ndarray | LongSamples
 
 
-def wave_of(example: Example, rate: int) -> Wave:
-    sound = example.audio
+def checked_wave(extractor: Extractor, example: Example) -> Wave:
+    """Return an item's samples at the extractor's rate, or raise ItemError."""
+    sound, rate = example.audio, extractor.input.sample_rate or 0
     if sound and sound.is_long:
         return LongSamples((audio.num_samples(sound.duration, rate),), lambda: sound.blocks_at(rate))
-    return example.wave(rate)
+    extractor.check(wave := example.wave(rate))
+    return wave
 
 
 class Reader:
