@@ -19,11 +19,13 @@ dependencies:
       - huggingface-hub >=1.0
       - librosa >=0.11
       - lilcom >=1.8
+      - onnx >=1.16
       - onnxruntime >=1.18
       - phonemizer >=3.3
       - safetensors >=0.4
       - sentencepiece >=0.2
       - silero-vad ==6.3
+      - speechmos ==0.0.1.1
       - torch >=2.6
       - torchaudio >=2.6
       - transformers >=5.5,<6

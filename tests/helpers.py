@@ -206,7 +206,7 @@ def fetched(name: str) -> Path:
 
     try:
         model = hub.resolve(name, None)
-        hub.fetch(model, tokenizer="bert" in name)
+        hub.fetch(model, tokenizer=any(kind in name for kind in ("bert", "whisper", "960h")))
         if "whisper" in name:  # featshard needs no such file, but the stock front end does
             hub._first_of(model, ["preprocessor_config.json"])
     except hub.ModelUnreachable as error:

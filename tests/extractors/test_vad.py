@@ -6,10 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import soundfile
-from helpers import RATE, loaded
+from helpers import RATE
 from hypothesis import given
 from hypothesis import strategies as st
-from raw_references import as_long, computed, recording, silero, speech_marks
+from raw_references import as_long, computed, real, recording, silero, spans, speech_marks
 
 from featshard import FeatshardError
 from featshard.audio.long import LongSamples
@@ -18,22 +18,18 @@ from featshard.extractors.raw import streaming, vad
 pytestmark = pytest.mark.slow
 
 
-def spans(marks):
-    return [(mark["start"], mark["end"]) for mark in marks]
-
-
-@pytest.mark.parametrize("real", [False, True])
-def test_probabilities_and_marks_are_sileros(real, request):
+@pytest.mark.parametrize("recorded", [False, True])
+def test_probabilities_and_marks_are_sileros(recorded, request):
     import torch
 
     wave = recording([0, 9, 17])[0][:-77]
-    if real:
+    if recorded:
         path = request.getfixturevalue("shared_data") / "speech" / "1088-134315-0000.flac"
         wave = soundfile.read(path, dtype="float32")[0]
     expected = silero()[1].audio_forward(torch.from_numpy(wave), RATE)[0].numpy()
     marks = speech_marks(wave)
     assert len(marks) >= 2
-    for found in computed(loaded(extractor="vad"), wave, as_long(wave)):
+    for found in computed(real("vad", probabilities=True), wave, as_long(wave)):
         np.testing.assert_allclose(found["probabilities"], expected, atol=1e-4)
         assert spans(found[""]) == marks
 
@@ -72,7 +68,7 @@ def test_long_speech_is_split_at_its_quietest_point():
     wave, _ = recording([0, 1, 2], pause=0)
     wave += np.random.default_rng(0).normal(0, 0.003, len(wave)).astype(np.float32)
     wave[round(4.5 * RATE) : round(4.6 * RATE)] = 0
-    first, second = computed(loaded(extractor="vad", min_silence=2, max=8), wave)[0][""]
+    first, second = computed(real("vad", min_silence=2, max=8), wave)[0][""]
     assert 4.5 < first["end"] == second["start"] < 4.6
 
 
@@ -84,7 +80,7 @@ def test_spans_are_read_whatever_the_blocks(block, wanted):
 
 
 def test_long_audio_is_never_whole_in_memory():
-    engine, block = loaded(extractor="vad"), recording([0, 1])[0]
+    engine, block = real("vad", probabilities=True), recording([0, 1])[0]
     wave = LongSamples((40 * len(block),), lambda: (block.copy() for _ in range(40)))
     tracemalloc.start()
     marks = computed(engine, wave)[0][""]
@@ -95,7 +91,7 @@ def test_long_audio_is_never_whole_in_memory():
 
 
 def test_silence_and_one_sample_have_no_marks():
-    found = computed(loaded(extractor="vad"), np.zeros(RATE, np.float32), np.ones(1, np.float32))
+    found = computed(real("vad", probabilities=True), np.zeros(RATE, np.float32), np.ones(1, np.float32))
     assert [one[""] for one in found] == [[], []]
 
 

@@ -41,7 +41,7 @@ class Engines:
         self._cpu_when_loaded = time.process_time()
         self._engine_of: dict[str, Engine] = {}
         self.in_order: list[Engine] = []  # each after those whose arrays it reads
-        for name, feature in with_inputs(features).items():
+        for name, feature in with_inputs(sorted(features, key=lambda one: not one.resources.leads)).items():
             try:
                 if name not in self._failed:
                     self._add(feature, "cuda" if name in on_gpu else "cpu", threads)

@@ -238,6 +238,8 @@ def _encode(
 ) -> None:
     array, sums = result
     try:
+        if isinstance(array, ItemError):
+            raise array
         if feature.kind != "array":
             array = encodings.pack(array, feature.kind, pending[0].duration)
         stored = encodings.converted(array, feature.dtype)

@@ -25,6 +25,8 @@ _BUILT_IN = {
     "phonemes": "transcripts.phonemes.Phonemes",
     "audio": "waveform.Waveform",
     "vad": "raw.vad.Vad",
+    "transcribe": "raw.transcribe.Transcribe",
+    "align": "raw.align.Align",
     "quality": "raw.quality.Quality",
 }
 NAMES = tuple(_BUILT_IN)

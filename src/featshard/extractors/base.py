@@ -95,7 +95,7 @@ class Example:
 class Computed(NamedTuple):
     """One feature's arrays for a batch."""
 
-    arrays: list[Any]  # or strs, or lists of marks, as the `Output` says
+    arrays: list[Any]  # or strs, or lists of marks, as the `Output` says. An ItemError refuses its item.
     # Of each array in its stored type, where the device took them. Finite sums prove finite values.
     sums: list[Sums | None] | None = None
 
@@ -134,6 +134,9 @@ class Extractor:
     def probe(cls, settings: Any, model: Path, threads: int) -> dict[str, Any]:
         """Run the model on CPU, and return, in JSON's types, what `__init__` raised NeedsProbe for."""
         raise NotImplementedError
+
+    def can_join(self, other: "Extractor") -> bool:
+        return self.shares is not None and (type(self), self.shares) == (type(other), other.shares)
 
     def join(self, other: Self) -> None:
         """Compute `other`'s arrays too. This comes before `load`, and `other` is never loaded."""

@@ -86,6 +86,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     gpu: Literal["never", "able", "prefers"] = "able"  # `device: auto` means a GPU for "prefers"
     extras: bool = False  # it has no model, and yet needs more than featshard's own dependencies
     itemwise: bool = False  # on CPU, several threads may each compute an item, and batches gain nothing
+    leads: bool = False  # other kinds of extractors may join its pass, so it is set up before them
     pads: bool = True  # each item of a batch costs as much as the longest; False: lengths add up
     cpu_batch_seconds: float = 30.0  # larger batches leave the cache
     gpu_batch_seconds: float = 240.0

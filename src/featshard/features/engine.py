@@ -72,10 +72,7 @@ class Engine:
         return True
 
     def can_take(self, feature: Feature, extractor: Extractor) -> bool:
-        own = self.extractor
-        if own.shares is None or (type(own), own.shares) != (type(extractor), extractor.shares):
-            return False
-        return self.features[0].common.inputs == feature.common.inputs
+        return self.extractor.can_join(extractor) and self.features[0].common.inputs == feature.common.inputs
 
     def take(self, feature: Feature, extractor: Extractor) -> None:
         self.extractor.join(extractor)

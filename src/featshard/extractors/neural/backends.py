@@ -58,6 +58,12 @@ def ops_for(backend: Backend, device: torch.device) -> plain.Plain:
     return (cpu.Cpu if is_native else cpu.Widened)(device, dtype)
 
 
+def fast_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the precision's type, or float32 on a CPU that would only emulate it."""
+    is_emulated = device.type == "cpu" and isinstance(ops_for(Backend("cpu", precision), device), cpu.Widened)
+    return torch.float32 if is_emulated else runtime.dtype_of(precision)
+
+
 class SwitchableOps:
     """Stands for one backend's ops. All take the same weights, so a loaded model can change between them."""
 

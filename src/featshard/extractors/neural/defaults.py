@@ -48,6 +48,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_mel_bins": 80,
         "encoder_layers": 4,
         "encoder_attention_heads": 6,
+        "decoder_layers": 4,
+        "decoder_attention_heads": 6,
         "d_model": 384,
         "activation_function": "gelu",
     },

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from featshard.extractors.neural import backends, runtime
-from featshard.extractors.neural.ops.cpu import Widened
 from featshard.util.extras import optional
 
 _HOP, _SECOND, _WINDOW = 160, 100, 900  # samples of a frame; frames of a second and of a window
@@ -28,11 +27,7 @@ class Dnsmos:
             one.name.removeprefix("mos_estimator_logpow/"): torch.tensor(onnx.numpy_helper.to_array(one))
             for one in onnx.load(file).graph.initializer
         }
-        self.device, self._precision, self._dtype = device, precision, runtime.dtype_of(precision)
-        if device.type == "cpu" and isinstance(
-            backends.ops_for(backends.Backend("cpu", precision), device), Widened
-        ):
-            self._dtype = torch.float32  # 16 bits would be emulated, and far slower
+        self.device, self._precision, self._dtype = device, precision, backends.fast_dtype(precision, device)
         self._at_once = 1 if device.type == "cpu" else 16  # seconds or windows; one stays in a CPU's cache
         bases = [weights[f"time2freq/stft-{part}/kernel:0"][..., 0] for part in ("real", "imag")]
         self._basis = torch.cat(bases).T.to(device)

@@ -41,6 +41,24 @@ def read_spans(wave: Wave, spans: Iterable[tuple[int, int]]) -> Iterator[np.ndar
     return (reader.read(start, end) for start, end in spans)
 
 
+def quiet_pieces(wave: Wave, most: int, rate: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the start and the samples of pieces of at most `most` samples, cut at the quietest points."""
+    reader, start = Reader(wave), 0
+    while len(wave) - start > most:
+        samples, first = reader.read(start, start + most), most // 2
+        last = min(most, len(wave) - start - most // 6)  # a scrap at the end would give a model too little
+        cut = first + quietest_sample(samples[first:last], rate)
+        yield start, samples[:cut]
+        start += cut
+    yield start, reader.read(start, len(wave))
+
+
+def quietest_sample(samples: np.ndarray, rate: int) -> int:
+    """Return the middle of the quietest fifth of a second, which is longer than any stop's closure."""
+    frame = rate // 50
+    return frame * quietest(samples[: len(samples) // frame * frame].reshape(-1, frame).var(1), 10)
+
+
 def quietest(power: np.ndarray, width: int) -> int:
     """Return the middle of the `width` frames with the least power; the last of equals."""
     width = min(width, len(power))

@@ -25,6 +25,7 @@ RATE, FRAME = 16_000, 512
 _CONTEXT = 64  # samples of the frame before
 _BLOCK = 256 * FRAME
 _HYSTERESIS = 0.15  # speech ends this far under the threshold
+_ONSET_FRAMES = 6  # for which the start of a tone can pass for speech
 _QUIET_FRAMES = 3  # a pause is longer than the closure of a stop
 _Seconds = Annotated[float, Meta(ge=0, le=3600)]
 Span = tuple[int, int]  # in samples
@@ -50,18 +51,33 @@ class Silero:
 
     def __call__(self, wave: Wave) -> tuple[np.ndarray, np.ndarray]:
         """Return the probability of speech in each frame, and the frame's power."""
+        blocks = [(found, frames[:, _CONTEXT:].var(1)) for found, frames in self._blocks(wave, _BLOCK)]
+        probabilities, powers = zip(*blocks, strict=True)
+        return np.concatenate(probabilities), np.concatenate(powers)
+
+    def hears_speech(self, samples: np.ndarray) -> bool:
+        """Say whether there is any. Silero misses faint speech, so that is tried again, louder."""
+        peak = float(np.abs(samples - samples.mean()).max())
+        forms = [samples, (samples - samples.mean()) * (0.5 / peak)] if 0 < peak < 0.25 else [samples]
+        least = max(1, min(_ONSET_FRAMES + 1, len(samples) // FRAME // 2))
+        for form in forms:
+            counts = ((found >= 0.5).sum() for found, _ in self._blocks(form, 32 * FRAME))
+            if any(total >= least for total in itertools.accumulate(counts)):
+                return True
+        return False
+
+    def _blocks(self, wave: Wave, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the probabilities of some frames, and their samples."""
         hidden = cell = np.zeros((1, 1, 128), np.float32)
-        before, probabilities, powers = np.zeros(_CONTEXT, np.float32), [], []
-        for block in streaming.read_spans(wave, ((n, n + _BLOCK) for n in range(0, len(wave), _BLOCK))):
+        before = np.zeros(_CONTEXT, np.float32)
+        for block in streaming.read_spans(wave, ((n, n + size) for n in range(0, len(wave), size))):
             samples = np.concatenate([before, block, np.zeros(-len(block) % FRAME)], dtype=np.float32)
             frames = np.ascontiguousarray(sliding_window_view(samples, _CONTEXT + FRAME)[::FRAME])
             found, hidden, cell = self._session.run(
                 ["speech_probs", "hn", "cn"], {"input": frames, "h": hidden, "c": cell}
             )
-            probabilities.append(found.reshape(-1))
-            powers.append(frames[:, _CONTEXT:].var(1))
+            yield found.reshape(-1), frames
             before = samples[-_CONTEXT:]
-        return np.concatenate(probabilities), np.concatenate(powers)
 
 
 class Vad(WithParts):
