@@ -17,7 +17,7 @@ import featshard
 from featshard import FeatshardError
 from featshard.inspection.verify import verify
 from featshard.publishing import retention
-from featshard.runs import direct
+from featshard.runs import direct, status
 from featshard.runs.prune import prune
 
 ITEMS = 60
@@ -361,3 +361,52 @@ def test_a_kill_at_any_step_of_an_update_leaves_the_old_store_or_the_new(project
             break
     assert seen == sorted(seen)
     assert min(seen.count(0), seen.count(1)) > 10
+
+
+@pytest.mark.parametrize("items", [8, 40])
+def test_the_plan_for_an_added_path_says_what_the_run_does(project, items):
+    project.add(items + 2, seconds=0.1).config["features"] = {"mine": logged(project)}
+    (project.folder / "b").mkdir()
+    for number in (items, items + 1):
+        project.audio(number).rename(project.folder / f"b/{number}.flac")
+    as_folder(project)
+    project.build()
+    computed(project)
+    as_folder(project, ["audio", "b"])
+    plan = project.forecast()
+    project.build()
+    assert len(computed(project)) == 2
+    if items == 8:
+        assert "2 arrays to compute, 8 arrays reused, about" in plan
+        assert not re.search("leaving the store: .* [1-9].* arrays", plan)
+    else:  # it would have to decode them all
+        assert "reused if the audio is the same" in plan or "not known yet" in plan
+        assert not re.search(r"leaving the store: .* \d+ arrays", plan)
+
+
+def test_a_mixture_with_another_offset_keeps_the_features_of_its_sources(project):
+    first, second = project.add(2).rows
+    project.rows.append(
+        {"id": "mix", "sources": [first | {"offset": 0.0}, moved := second | {"offset": 0.2}]}
+    )
+    project.config["features"]["fbank"]["source_feats"] = True
+    before = project.build()["mix"]
+    moved["offset"] = 0.4
+    assert project.plan()["source_feats/0"] == "repack"
+    assert project.build()["mix"]["duration"] == pytest.approx(before["duration"] + 0.2)
+    project.config["output"] = "fresh"
+    assert read_whole(project.build()) == read_whole(project.folder / "results/train")
+
+
+def test_the_plan_cannot_be_misread_as_counts(project):
+    project.add(1, seconds=0.1).config["features"] = {"fbank": {"extractor": "fbank", "bins": 4}}
+    assert "1 CPU job for 1 shard (shard #0: new), 1 array to compute, about 2 kB" in project.forecast()
+    project.build()
+    project.add(1, seconds=0.1)
+    plan = project.forecast()
+    assert "2 items, 0.2 s, 1 shard" in plan
+    assert "(shard #0: items changed), 1 array to compute, 1 array reused" in plan
+    said = plan + status.describe_status(status.status(project.settings()))
+    assert not re.search(r"(?<![#\d.,-])0(\.0+)? (x real|kB|bytes|items|arrays|s\b)|shards_per_job", said), (
+        said
+    )

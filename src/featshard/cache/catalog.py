@@ -57,6 +57,10 @@ class TarFolder:
     items_per_tar: int
     item_bytes: float
 
+    @property
+    def feature(self) -> str:
+        return self.path.relative_to(self.store).parts[0] if self.store else ""
+
     def tars(self) -> list[Path]:
         paths = [path for path in self.path.glob("*.tar") if not path.with_suffix(".damaged").exists()]
         return sorted(paths) if self.store else sorted(paths, key=lambda path: -path.stat().st_mtime_ns)

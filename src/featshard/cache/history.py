@@ -50,6 +50,8 @@ class History(msgspec.Struct):
     killed: set[str] = set()  # tars whose job died without a word
     to_redo: dict[str, set[int]] = {}  # the shards that a redo has not yet made again
     discarded: set[str] = set()  # identities of the tars, and ids of the centroids, that a redo has ruled out
+    redone: dict[str, set[str]] = {}  # those that are stale even where they lie, by source and feature
+    made_from: dict[str, list[str]] = {}  # for a recipe, those of its inputs
     roots: dict[str, str] = {}  # see `upgrade.root_of`
     aliases: dict[str, str] = {}  # for a recipe, the name that an earlier release gave to the same arrays
     classes: observed.Observations = {}  # what users' classes were seen to import and to write
@@ -62,11 +64,15 @@ class History(msgspec.Struct):
             self.reread.setdefault(key, {})[shard] = (status.identity, status.modified)
             if not status.was_there:  # a redo that gives the same bytes has cleared them
                 self.discarded.discard(status.identity)
+                self.redone.get(key, set()).discard(status.identity)
                 self.to_redo.get(key, set()).discard(shard)
         if status.confirmed:
             self.confirmed.setdefault(key, {})[shard] = (status.identity, status.confirmed)
         if status.timing and status.timing.audio:
             self.timings.setdefault(key, {})[shard] = status.timing
+
+    def was_redone(self, source: str, feature: str, tar: Tar) -> bool:
+        return tar.summary.identity in self.redone.get(f"{source}/{feature}", ())
 
     def was_killed(self, source: str, feature: str, shard: int) -> bool:
         return f"{source}/{feature}/{shard}" in self.killed

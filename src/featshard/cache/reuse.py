@@ -1,6 +1,6 @@
 """Which arrays exist already. The plan and the jobs ask the same questions here."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -26,7 +26,7 @@ class ReusePolicy:
     skip: bool  # `on_error: skip`
     features: Sequence[Feature]  # an item that one refuses is left out of the others
     known_roots: Mapping[str, str]  # see `upgrade.root_of`
-    discarded: Container[str] = ()  # identities of the tars whose arrays a redo has ruled out
+    discarded: Collection[str] = ()  # identities of the tars whose arrays a redo has ruled out
 
     @cached_property
     def here(self) -> str:

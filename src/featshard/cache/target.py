@@ -1,10 +1,11 @@
 """One source in one run, as its jobs see it: its items, its features, and where its tars lie and go."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from featshard.cache.catalog import Catalog, catalog_path
+from featshard.cache.history import read_status
 from featshard.cache.reuse import ArrayFinder, ReusePolicy
 from featshard.features.feature import Feature
 from featshard.format.manifest import Manifest
@@ -37,7 +38,15 @@ class Target:
         if (name := feature.name) not in self._catalogs:
             self._catalogs[name] = Catalog.load(catalog_path(self.run_folder, self.source, name))
         own = [tar for shard in shards for tar in own_tars(self.store / name, self.folders.get(name), shard)]
-        return ArrayFinder(feature, self.policy, own, self._catalogs[name])
+        return ArrayFinder(feature, self._policy_for(name, shards, own), own, self._catalogs[name])
+
+    def _policy_for(self, name: str, shards: Sequence[int], own: Sequence[Tar]) -> ReusePolicy:
+        """A redo may give the very bytes that it ruled out, and later jobs of the run read them."""
+        if not (ruled_out := {tar.summary.identity for tar in own}.intersection(self.policy.discarded)):
+            return self.policy
+        statuses = (read_status(self.run_folder, self.source, name, shard) for shard in shards)
+        remade = ruled_out & {one.identity for one in statuses if one and one.state == "done"}
+        return replace(self.policy, discarded=set(self.policy.discarded) - remade) if remade else self.policy
 
     def newest(self, feature: str, shard: int) -> Path:
         """Return the path of the tar that the new store would have."""

@@ -23,6 +23,7 @@ from featshard.util.settings import OpenSettings, Settings
 
 _STORE_FILES = ("dataset.yaml", "index.bin", "manifest.sqlite", "validation.json")
 _TICK_POWER = -5  # as in Lhotse
+TICK_POWERS = range(-20, 21)
 MAX_CHAIN = 16  # features, each made from the one before
 ShardsPerJob = Annotated[int, Meta(ge=1)] | Literal["auto"]
 
@@ -33,7 +34,9 @@ class FeatureSettings(Settings, frozen=True, kw_only=True):
     extractor: str
     dtype: Dtype | None = None  # None: float32, and int32 for tokens
     encoding: Literal["npy", "lilcom", "torch"] = "npy"
-    tick_power: Annotated[int, Meta(ge=-20, le=20)] = _TICK_POWER  # lilcom rounds to 2 ** tick_power
+    tick_power: Annotated[int, Meta(ge=TICK_POWERS[0], le=TICK_POWERS[-1])] = (
+        _TICK_POWER  # lilcom rounds to 2 ** tick_power
+    )
     device: Literal["auto", "cpu", "cuda"] = "auto"
     batch_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     shards_per_job: ShardsPerJob | None = None

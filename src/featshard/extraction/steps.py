@@ -128,7 +128,9 @@ def _take(batch: Batch, feature: Feature, row: Row, found: Found, key: int, cont
     except ShardError as error:
         Path(found.tar.path).with_suffix(".damaged").write_text(f"{error}\n")
         raise FeatshardError(f"{error}. It is marked, and the next run computes it afresh.") from None
-    if feature.reads_audio:
+    if feature.reads_sources and old.key != key:  # the same sources, mixed in another way
+        duration = row.audio.duration()
+    elif feature.reads_audio:
         duration = old.duration
         row.audio.learn_from(old)
     else:

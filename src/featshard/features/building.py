@@ -9,6 +9,7 @@ import msgspec
 
 from featshard import extractors
 from featshard.config import FeatureConfig, parse_feature
+from featshard.config.features import TICK_POWERS
 from featshard.errors import FeatshardError
 from featshard.extractors import per_source
 from featshard.extractors.base import Context, Extractor, NeedsProbe
@@ -100,6 +101,7 @@ def make_feature(
         recipe=named(storage),
         also=plain if named(storage) != plain else None,
         convertible={named(other): other for other in convertible},
+        other_types=tuple(named(other) for other in _all_storages(extractor) if other != storage),
         dependencies=dependencies,
         released_recipes=tuple(released),
     )
@@ -246,6 +248,12 @@ def _misfit(
             found = f"{other.name!r} gives {_KINDS[other.kind]}"
             return f"`{common.extractor}` takes {wanted}, and {found}. Correct `from`."
     return None
+
+
+def _all_storages(extractor: Extractor) -> list[Storage]:
+    output = extractor.output
+    ways = [Storage(dtype, name) for dtype in output.dtypes for name in ("npy", "torch")]
+    return [] if output.encoding else ways + [Storage("float32", "lilcom", power) for power in TICK_POWERS]
 
 
 def _convertible(extractor: Extractor, storage: Storage, model: Model | None, kind: str) -> list[Storage]:

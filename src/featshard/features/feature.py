@@ -54,6 +54,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     recipe: str
     # Other recipes whose arrays give this feature's exactly, once they are cast and encoded.
     convertible: dict[str, Storage]
+    other_types: tuple[str, ...] = ()  # the recipes of these values in every other dtype and encoding
     dependencies: Dependencies | None = None  # of a user's class
     released_recipes: tuple[
         str, ...

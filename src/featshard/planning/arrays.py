@@ -1,11 +1,12 @@
 """Looks for the arrays of a source's stale tars: they exist, may exist, or must be computed."""
 
 import os
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from featshard.cache import upgrade
 from featshard.cache.catalog import CachedTar, Catalog, TarFolder, cached_tars_in, catalog_path, place_hash
 from featshard.cache.history import History
 from featshard.cache.item_audio import ItemAudio
@@ -58,7 +59,7 @@ def _is_in_use(folder: TarFolder, config: Config, features: Iterable[Feature]) -
     """Say whether a folder belongs to a source of the config, and to a feature with its present recipe."""
     if folder.store is None or folder.store.name not in config.sources:
         return False
-    name = folder.path.relative_to(folder.store).parts[0]
+    name = folder.feature
     is_current = any((feature.name, feature.recipe) == (name, folder.recipe) for feature in features)
     return is_current and name in config.stored_features(folder.store.name)
 
@@ -78,10 +79,11 @@ def find(
     stale_features = [
         plan.features[name] for name in plan.tasks if name in plan.features and plan.stale(name)
     ]
+    searches = {name: _Search(plan, feature, manifest) for name, feature in plan.features.items()}
     for feature in with_inputs(stale_features).values():
         tasks = plan.stale(feature.name) if feature.name in plan.tasks else {}
         tasks = {number: task for number, task in tasks.items() if not task.afresh}
-        search = _Search(plan, feature, manifest)
+        search = searches[feature.name]
         stale = [_StaleTar(number, task) for number, task in tasks.items() if number in plan.examined]
         lacking: list[_StaleTar] = []
         for tar in stale:
@@ -106,8 +108,7 @@ def find(
                 for number in tasks.keys() - {tar.number for tar in stale}:
                     tasks[number].may_reuse_more = True
             search.settle(stale, orphaned, compared)
-        if feature.name in plan.tasks:
-            plan.arrays_leaving += search.count_leaving()
+    plan.arrays_leaving = sum(searches[name].count_leaving() for name in plan.to_publish if name in searches)
 
 
 def _cached_tars(
@@ -147,6 +148,7 @@ class _Search:
     manifest: Manifest
     catalog: Catalog | None = None
     _staying: set[int] = field(default_factory=set)  # places of the arrays that the new tars take
+    _own: list[CachedTar] = field(default_factory=list)  # of the stale shards
 
     def _finder(self, shard: int, catalog: Catalog | None) -> ArrayFinder:
         name = self.feature.name
@@ -161,6 +163,7 @@ class _Search:
         except ShardError:
             task.reason, task.afresh = "damaged", True
             return
+        self._own += [CachedTar.of(own.tar, own.root) for own in finder.own]
         items, with_stamps = self.manifest.items(tar.number), feature.reads_audio and policy.check_audio
         places = [(item, feature.key(item), policy.stamp(item) if with_stamps else 0) for item in items]
         skipped = {item.id for item in items if finder.skip_of(item)} if finder.own else set()
@@ -223,21 +226,36 @@ class _Search:
         tar.task.action = "extract" if tar.lacking else "repack"
 
     def count_leaving(self) -> int:
-        """Count the arrays of the replaced public tars that no new tar is known to take."""
-        replaced, policy = self.plan.replaced[self.feature.name], self.plan.policy
-        tasks: Collection[Task] = self.plan.tasks[self.feature.name].values()
-        same = [tar for tar in replaced if tar.recipe == self.feature.recipe]
-        leaving = sum(tar.items for tar in replaced) - sum(tar.items for tar in same)
-        if self.plan.scan.items > LARGE_SOURCE or any(task.is_in_doubt for task in tasks):
-            return leaving + max(0, sum(tar.items for tar in same) - sum(task.reused for task in tasks))
-        for cached in same:
+        """Count the published arrays that no new tar is known to take."""
+        plan, name, policy = self.plan, self.feature.name, self.plan.policy
+        tasks, replaced, staged = plan.tasks[name].values(), plan.replaced[name], plan.staged.get(name, [])
+        usable = [
+            tar
+            for tar in replaced
+            if tar.recipe == self.feature.recipe and tar.identity not in policy.discarded
+        ]
+        lost, in_usable = (sum(tar.items for tar in tars) for tars in (replaced, usable))
+        if plan.scan.items > LARGE_SOURCE or any(task.is_in_doubt for task in tasks):
+            taken = sum(task.reused for task in tasks) + sum(tar.items for tar in staged)
+            return lost - min(in_usable, taken)
+        self._staying.update(place for place, _ in self._inputs(staged if usable else ()))
+        elsewhere = [content for place, content in self._inputs(usable) if place not in self._staying]
+        # The same audio may have been stored again since, at its new place.
+        others = [*staged, *(self.catalog.tars if self.catalog else self._own)] if elsewhere else []
+        contents = {content for place, content in self._inputs(others) if place in self._staying} - {0}
+        return lost - in_usable + sum(content not in contents for content in elsewhere)
+
+    def _inputs(self, tars: Iterable[CachedTar]) -> Iterator[tuple[int, int]]:
+        """Yield the place and the content of each array's input."""
+        for cached in tars:
             with suppress(ShardError):
-                entries = (tar := Tar(Path(cached.path))).table().entries
-                is_usable = cached.identity not in policy.discarded
-                leaving += sum(
-                    not is_usable or self._place(tar, e, policy) not in self._staying for e in entries
+                table = (tar := Tar(Path(cached.path))).table()
+                contents = upgrade.contents_of(tar, table, self.plan.policy.output)
+                yield from zip(
+                    (self._place(tar, entry, self.plan.policy) for entry in table.entries),
+                    contents,
+                    strict=True,
                 )
-        return leaving
 
     def _place(self, tar: Tar, entry: Entry, policy: ReusePolicy) -> int:
         if not self.feature.reads_audio:

@@ -173,7 +173,7 @@ def _afterwards(plan: SourcePlan, record: PlanRecord, keep_days: float) -> Itera
         yield f"then: validate and index{part}"
     if plan.blocking:
         yield f"not published: its items have changed, and {', '.join(plan.blocking)} must follow first"
-    if plan.arrays_leaving or plan.items_leaving:
+    if plan.to_publish and (plan.arrays_leaving or plan.items_leaving):
         fate = f"are kept for {keep_days:g} days" if keep_days else "are deleted (`keep_days: 0`)"
         tasks = [task for own in plan.tasks.values() for task in own.values()]
         arrays = plural(plan.arrays_leaving, "array")

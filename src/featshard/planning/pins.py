@@ -40,13 +40,13 @@ def pinned_features(
             models[key] = _pin_model(own, output, history)
         return models[key]
 
-    entries = (
-        list(_entries(output)) if any(is_custom(one.common.extractor) for one in configs.values()) else []
+    published = (
+        list(entries(output)) if any(is_custom(one.common.extractor) for one in configs.values()) else []
     )
-    for entry in entries:  # the stores know all that is needed, should the history be lost
+    for entry in published:  # the stores know all that is needed, should the history be lost
         history.aliases |= {entry["also"]: entry["recipe"]} if "also" in entry else {}
         observed.add_all(history.classes, msgspec.convert(entry.get("observed", {}), observed.Observations))
-    stored = {*stored_recipes, *(entry["recipe"] for entry in entries)}
+    stored = {*stored_recipes, *(entry["recipe"] for entry in published)}
     while True:
         features, failed = make_features(
             configs, pin, history.aliases, passed_over, centroids_of, probes, history.classes
@@ -55,12 +55,13 @@ def pinned_features(
             break
     for found in filter(None, (feature.dependencies for feature in features.values())):
         observed.add_all(history.classes, {found.key: found.observed})
+    history.made_from |= {f.recipe: [i.recipe for i in f.inputs] for f in features.values() if f.inputs}
     return features, failed
 
 
 def known_probe(output: Path, history: History, key: str) -> Probed | None:
     """A finished store has its probes too, so it needs none again where the history is lost."""
-    stored = (entry["probe"] for entry in _entries(output) if entry.get("probe", {}).get("key") == key)
+    stored = (entry["probe"] for entry in entries(output) if entry.get("probe", {}).get("key") == key)
     return history.probes.get(key) or next(stored, None)
 
 
@@ -75,7 +76,7 @@ def _pin_model(own: NamedModel, output: Path, history: History) -> hub.Model:
 
 def _stored_revision(own: NamedModel, output: Path) -> str | None:
     """Return the revision that a finished store of this output used for the model."""
-    for entry in _entries(output):
+    for entry in entries(output):
         with suppress(KeyError, TypeError):
             used = entry["settings"]
             if (used.get("model"), used.get("revision")) == (own.model, own.revision):
@@ -84,10 +85,10 @@ def _stored_revision(own: NamedModel, output: Path) -> str | None:
     return None
 
 
-def _entries(output: Path) -> Iterator[Mapping[str, Any]]:
+def entries(output: Path) -> Iterator[Mapping[str, Any]]:
     for path in sorted(output.glob(f"*/{DATASET_FILE}")):
         with suppress(FeatshardError, KeyError, AttributeError):
-            entries = list(read_dataset_file(path.parent)["features"].values())
-            for entry in entries:
+            found = list(read_dataset_file(path.parent)["features"].values())
+            for entry in found:
                 yield entry
-                entries += [*inputs_in(entry), *([entry["like"]] if "like" in entry else [])]
+                found += [*inputs_in(entry), *([entry["like"]] if "like" in entry else [])]

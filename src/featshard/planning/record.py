@@ -62,6 +62,8 @@ class Changes:
     revisions: dict[str, str] = field(default_factory=dict)  # these go into the history
     aliases: dict[str, str] = field(default_factory=dict)
     roots: dict[str, str] = field(default_factory=dict)
+    made_from: dict[str, list[str]] = field(default_factory=dict)
+    to_redo: dict[str, set[int]] = field(default_factory=dict)
     classes: Observations = field(default_factory=dict)
 
 

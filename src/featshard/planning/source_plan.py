@@ -24,6 +24,7 @@ from featshard.kmeans.fits import PendingFit
 from featshard.manifest.scan import Scan
 from featshard.publishing import index, validate
 
+_REDO = "a redo was asked for"
 Action = Literal["extract", "repack", "compare", "adopt"]
 
 
@@ -62,6 +63,7 @@ class SourcePlan:
     folders: dict[str, Path] = field(default_factory=dict)  # where each feature's new tars go
     tasks: dict[str, dict[int, Task]] = field(default_factory=dict)
     put_off: dict[str, dict[int, Task]] = field(default_factory=dict)  # stale, but outside `only`
+    to_redo: dict[str, set[int]] = field(default_factory=dict)  # see `History.to_redo`
     emptied: list[int] = field(default_factory=list)  # shards whose items have all left the source
     manifest_changed: bool = True
     ids_may_have_changed: bool = True  # the source is new, has moved or has lost items
@@ -72,7 +74,8 @@ class SourcePlan:
     blocking: list[str] = field(default_factory=list)  # waiting features that keep finished ones unpublished
     items_leaving: int = 0
     arrays_leaving: int = 0
-    replaced: dict[str, list[CachedTar]] = field(default_factory=dict)  # the public tars that go
+    replaced: dict[str, list[CachedTar]] = field(default_factory=dict)  # the published tars that go
+    staged: dict[str, list[CachedTar]] = field(default_factory=dict)  # finished ones that take their place
     bytes_replaced: int = 0
     examined: Container[int] = ()  # shards whose items are at hand
     current: set[Path] = field(default_factory=set)  # tars
@@ -126,7 +129,8 @@ class _Comparison:
         plan.replaced[name], skipped = [], 0
         files = {place: _by_shard(place) for place in dict.fromkeys([folder, home])}
         new_recipe = _why_another_recipe(feature, publication.entries.get(name, {}))
-        unfinished_redo = self._history.to_redo.get(f"{plan.name}/{name}", ())
+        unfinished_redo = self._history.to_redo.get(key := f"{plan.name}/{name}", ())
+        plan.to_redo |= {key: set()} if unfinished_redo else {}
         for shard in plan.scan.shards:
             number = shard.number
             tars = {place: self._open(place, number) for place, present in files.items() if number in present}
@@ -139,21 +143,29 @@ class _Comparison:
                 skipped += current.summary.skipped
                 self._accept(name, number, current)
                 plan.superseded += files[folder].get(number, ()) if current.path.parent != folder else ()
+                if current.path.parent != home:  # an earlier run has staged it
+                    plan.staged.setdefault(name, []).append(
+                        CachedTar.of(current, self._policy.root_of(current))
+                    )
+                    self._replace(name, tars.get(home))
                 continue
-            if is_redone or feature is None:
-                task = Task(
-                    "extract", "a redo was asked for" if is_redone else "model not found", afresh=is_redone
-                )
+            if is_redone:
+                plan.to_redo.setdefault(key, set()).add(number)
+                task = Task("extract", _REDO, afresh=True)
+            elif feature is None:
+                task = Task("extract", "model not found")
             else:
                 task = self._task(feature, shard, list(tars.values()), new_recipe)
             (plan.tasks if is_selected else plan.put_off)[name][number] = task
-            if is_selected and feature and not is_redone:
+            if is_selected and feature:
                 self._replace(name, tars.get(home))
         for number in files[home].keys() - {shard.number for shard in plan.scan.shards}:
             self._unsettled.add(name)
             self._replace(name, self._open(home, number) if feature else None)
         plan.superseded += [other for other in home.glob(f"{staging.NEXT}*") if feature and other != folder]
         self._skipped = max(self._skipped, skipped)
+        if not publication.lists(name):
+            plan.replaced[name] = []
 
     def _open(self, folder: Path, shard: int) -> Tar | None:
         if tar := open_intact_tar(folder, shard):
@@ -170,6 +182,8 @@ class _Comparison:
     def _is_current(self, tar: Tar, feature: Feature | None, shard: Shard) -> bool:
         digests = tar.summary.digests
         if feature is None or digests != feature.digests(shard, digests.stamps):
+            return False
+        if self._history.was_redone(self._plan.name, feature.name, tar):
             return False
         with suppress(ShardError):
             skips = tar.table().skips if tar.summary.skipped else ()
@@ -200,6 +214,7 @@ class _Comparison:
         new = feature.digests(shard, old.stamps)
         differences = {
             new_recipe: old.recipe != new.recipe,
+            _REDO: self._history.was_redone(self._plan.name, feature.name, tars[0]),
             "items changed": old.values != new.values,
             "audio changed": self._stamps_differ(tars[0], feature.name, shard.number),
             "metadata changed": old.metadata != new.metadata,

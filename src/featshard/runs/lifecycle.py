@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 from featshard.cache import upgrade
 from featshard.cache.history import History, history_path, load_history, run_folders, status_folder
@@ -103,11 +104,14 @@ class Lifecycle:
         if self.dry:
             return
         history, changes, store = self.planner.history, record.changes, self._output / record.source
-        for known, found in (
+        learnt: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (history.roots, changes.roots),
             (history.revisions, changes.revisions),
             (history.aliases, changes.aliases),
-        ):
+            (history.made_from, changes.made_from),
+            (history.to_redo, changes.to_redo),
+        ]
+        for known, found in learnt:
             known |= found
         observed.add_all(history.classes, changes.classes)
         write_json(history_path(self._output), history)

@@ -87,6 +87,8 @@ def plan_round(
         aliases=history.aliases,
         roots=history.roots,
         classes=history.classes,
+        made_from=history.made_from,
+        to_redo=plan.to_redo,
     )
     record.forecast = forecast.of_source(plan, record, settings, history, scheduler)
     return record, plan

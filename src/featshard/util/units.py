@@ -9,18 +9,16 @@ def size(count: float) -> str:
 
 
 def hours(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:,.1f} hours"
-        if seconds >= 3600
-        else f"{seconds / 3600:.2g} hours ({seconds:,.0f} s)"
-    )
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.1f} hours"
+    return f"{seconds / 3600:.2g} hours ({seconds:,.0f} s)" if seconds >= 3.6 else f"{seconds:.2g} s"
 
 
 def span(seconds: float) -> str:
     for unit, factor in (("h", 3600), ("min", 60)):
         if seconds >= 2 * factor:
             return f"{seconds / factor:,.0f} {unit}"
-    return f"{seconds:.1f} s"
+    return f"{seconds:.1f} s" if seconds >= 0.1 else "under 0.1 s"
 
 
 def speed(ratio: float) -> str:

@@ -18,6 +18,7 @@ from featshard.workflow.submissions import Submissions
 
 PREFIX = "featshard: "  # of the first line: `featshard.run` raises what follows
 STOPPED = "the run was stopped. Finished shards are kept, and the same command goes on from them."
+_REDO_GOES_ON = "Finished shards are kept. A run without `--redo` does what is left of the redo."
 _FILES_OF_A_JOB = 8
 
 
@@ -40,7 +41,11 @@ def of_failure(life: Lifecycle, submissions: Submissions, full_disk: OSError | N
     if submissions.refusal and not full_disk:
         return submissions.refusal
     *failures, advice = status.failures(folder, with_killed=not full_disk).split("\n")
-    last = [explain(full_disk)] if full_disk else [advice, *_publishing_the_rest(life)]
+    last = (
+        [explain(full_disk)]
+        if full_disk
+        else [_REDO_GOES_ON if life.config.run.redo else advice, *_publishing_the_rest(life)]
+    )
     return "\n".join(["the run failed.", *failures, *submissions.endings[:SHOWN_PROBLEMS], *last])
 
 
