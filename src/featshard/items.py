@@ -96,6 +96,7 @@ class Item(msgspec.Struct, omit_defaults=True, gc=False):
     sources: "list[Part] | None" = None  # of a mixture, whose `audio` only names the first of them
     origin: Origin | None = None
     mark_files: dict[str, MarkFile] | None = None  # by the `path` of each `marks` feature
+    stored: "Stored | None" = None
 
     @property
     def is_command(self) -> bool:
@@ -123,6 +124,32 @@ class Augmentation(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
 
 def mark_file(item: Item, path: str) -> MarkFile:
     return (item.mark_files or {}).get(path) or MarkFile()
+
+
+class Stored(msgspec.Struct, array_like=True, gc=False):
+    """Where a parent store holds this same audio's arrays. None of it decides the waveform."""
+
+    parent: int  # among the source's stores
+    shard: int  # these two count from 0, in that store's index
+    place: int
+    duration: float
+    stamp: int  # stands for the audio's size and time, and changes only when the parent reads it again
+    content: int = 0  # of the samples, where the file was touched since; they must still be the same
+    is_gone: bool = False  # the audio is not where it was
+    copy: Item | None = None  # the same audio in a store's `audio` feature, which is then read in its place
+    copy_stamp: int = 0  # of that tar
+    checksums: tuple[int, ...] = ()  # of the parent's arrays; the manifest keeps only their digests
+
+
+def detached(item: Item) -> Item:
+    """Return an item whose audio may be changed: it has no part in its parent's arrays."""
+    if not (stored := item.stored):
+        return item
+    if not stored.copy:
+        return msgspec.structs.replace(item, stored=None)
+    return msgspec.structs.replace(
+        stored.copy, id=item.id, text=item.text, speaker=item.speaker, extra=item.extra
+    )
 
 
 def is_augmented(item: Item) -> bool:
@@ -159,7 +186,8 @@ def at_speed(item: Item, speed: float) -> Item:
     """Return the copy `ID-0.9`. The sources of a mixture change with it."""
     if speed == 1:
         return item
-    copy = msgspec.structs.replace(item, id=f"{item.id}-{speed}", speed=speed)
+    item = detached(item)
+    copy = msgspec.structs.replace(item, id=f"{item.id}-{speed}", speed=item.speed * speed)
     if not item.sources:
         return copy
     return mixture(

@@ -71,6 +71,8 @@ def trimmed_seconds(item: Item, root: str) -> float:
 
 def estimate_duration(item: Item, root: str) -> float | None:
     """Return the duration that the manifest or the header states, if there is one."""
+    if item.stored:
+        return item.stored.duration
     if item.sources and item.duration is None:
         lengths = [estimate_duration(part.item, root) for part in item.sources]
         ends = [part.offset + length for part, length in zip(item.sources, lengths, strict=True) if length]

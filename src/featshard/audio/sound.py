@@ -27,10 +27,11 @@ class Audio:
     known_levels: tuple[float, float] | None = None  # where several speeds share one decoding
     known_checksum: int | None = None
     trimmed: float | None = None  # seconds that a source's `trim` took from the start; None without one
+    known_duration: float | None = None  # of the original, where this is a stored copy at another rate
 
     @property
     def duration(self) -> float:
-        return count_at_speed(len(self.recorded), self.speed) / self.rate
+        return self.known_duration or count_at_speed(len(self.recorded), self.speed) / self.rate
 
     @property
     def samples(self) -> np.ndarray:

@@ -1,14 +1,22 @@
 """An item's audio, read once for all features of a job, and only when one asks for it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from featshard import audio
 from featshard.audio import Audio
+from featshard.errors import ItemError
 from featshard.extractors.base import Example
 from featshard.features.feature import Feature, column
 from featshard.format.tar import Entry
 from featshard.items import Item, mark_file
 from featshard.util.files import checksum
+
+AUDIO_IS_GONE = (
+    "the audio is not where it was, and the store has no `audio` feature to read it from. "
+    "Name its new folder with `root`; if it comes from commands, set `allow_commands`"
+)
 
 
 class ItemAudio:
@@ -34,7 +42,7 @@ class ItemAudio:
         self._contents: dict[bool, int] = {}
         self._levels: tuple[float, float] | None = None
         self._fault: Exception | None = None
-        self.known_duration: float | None = None
+        self.known_duration: float | None = item.stored.duration if item.stored else None
 
     @property
     def is_decoded(self) -> bool:
@@ -54,13 +62,31 @@ class ItemAudio:
             fault, self._fault = self._fault, None
             raise fault
         if self._reads_sources(feature):
+            if self._item.stored and self._item.stored.is_gone:
+                raise ItemError("the sources of its mixture are not where they were. Name that with `root`")
             if self._sources is None:
                 self._sources = [audio.load(part.item, self._root) for part in self._item.sources or ()]
             return self._sources
         if self._sound is None:
-            self._sound = audio.load(self._item, self._root)
+            self._sound = self._load()
             self.known_duration = self._sound.duration
         return [self._sound]
+
+    def _load(self) -> Audio:
+        """Arrays of other audio must never join those that an item has from its parent."""
+        if not (stored := self._item.stored):
+            return audio.load(self._item, self._root)
+        if stored.copy:
+            return replace(audio.load(stored.copy, self._root), known_duration=stored.duration)
+        if stored.is_gone:
+            raise ItemError(AUDIO_IS_GONE)
+        sound = audio.load(self._item, self._root)
+        if sound.duration != stored.duration or (stored.content and sound.checksum() != stored.content):
+            raise ItemError(
+                "the audio has changed since the store that it comes from was made. "
+                "Restore the file, or bring that store up to date"
+            )
+        return sound
 
     def duration(self) -> float:
         if self.known_duration is None:

@@ -1,13 +1,14 @@
 """Which arrays exist already. The plan and the jobs ask the same questions here."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from featshard.cache import upgrade
 from featshard.cache.catalog import CachedTar, Catalog, place_hash
+from featshard.cache.parents import ParentArrays
 from featshard.errors import ShardError
 from featshard.features.feature import Feature
 from featshard.format.tar import Entry, Skip, Tar, root_digest
@@ -27,6 +28,7 @@ class ReusePolicy:
     features: Sequence[Feature]  # an item that one refuses is left out of the others
     known_roots: Mapping[str, str]  # see `upgrade.root_of`
     discarded: Collection[str] = ()  # identities of the tars whose arrays a redo has ruled out
+    parents: ParentArrays = field(default_factory=ParentArrays)
 
     @cached_property
     def here(self) -> str:
@@ -36,7 +38,7 @@ class ReusePolicy:
         return upgrade.root_of(tar, self.known_roots, self.here)
 
     def stamp(self, item: Item) -> int:
-        return files_stamp(audio_files(item), self.root)
+        return item.stored.stamp if item.stored else files_stamp(audio_files(item), self.root)
 
     def refusing(self, skip: Skip) -> list[Feature]:
         """Return the features that may have refused an item. Two `marks` may share a recipe."""
@@ -77,7 +79,7 @@ class TarArrays:
 
 
 class ArrayFinder:
-    """Looks for one feature's arrays: in the shard's own tars, and then in the rest of the output."""
+    """Looks for one feature's arrays: in the source's parents, the shard's own tars, and then the output."""
 
     def __init__(
         self, feature: Feature, policy: ReusePolicy, own: Sequence[Tar] = (), catalog: Catalog | None = None
@@ -88,7 +90,7 @@ class ArrayFinder:
             for tar in own
             if tar.summary.digests.recipe in feature.recipes and tar.summary.identity not in policy.discarded
         ]
-        self.is_empty = not (self.own or catalog)
+        self.is_empty = not (self.own or catalog or policy.parents.has_any(feature.name))
         self._arrays_in = lru_cache(_OPEN_TARS)(self._open)
 
     def skip_of(self, item: Item) -> Skip | None:
@@ -102,6 +104,14 @@ class ArrayFinder:
         if not self._feature.reads_audio:
             return key
         return place_hash(key, stamp if self._policy.check_audio else 0, self._policy.here)
+
+    def is_inherited(self, item: Item) -> bool:
+        return self._policy.parents.has(self._feature.name, item)
+
+    def without_decoding(self, item: Item, key: int, stamp: int) -> Found | None:
+        if item.stored and self.is_inherited(item):
+            return Found(*self._policy.parents.find(self._feature.name, item.stored))
+        return self.by_place(key, stamp)
 
     def by_place(self, key: int, stamp: int) -> Found | None:
         """The quick test: the same place under the same root, with the same size and time."""

@@ -13,6 +13,7 @@ from featshard.errors import FeatshardError, plural
 from featshard.manifest import sampling
 from featshard.manifest.scan import Scan, scan
 from featshard.sources import SourceSettings, globs
+from featshard.sources.stores.parent import Derivation, Parent, stores_at
 from featshard.util.settings import parse
 
 _PRECISION = "precision: float16}  # the best on a GPU; remove it for values within 1e-3 of the stock model"
@@ -87,7 +88,9 @@ def write_config(
         name = re.sub(r"[-_\d]+(of[-_\d]+)?$", "", name)
     name, settings = name or "corpus", parse(SourceSettings, {"path": path, **options}, "")
     with TemporaryDirectory() as no_store:
-        found = scan(name, settings, RunSettings(), Path(no_store), None)
+        parents = [Parent(str(store), store, allow_commands) for store in stores_at(settings, Path(no_store))]
+        derivation = Derivation(parents, ()) if parents else None
+        found = scan(name, settings, RunSettings(), Path(no_store), None, derivation=derivation)
     found.openable = sampling.openable(found.sample, row_groups=1)
     summary = _summary(found)
     features = []

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from featshard import extractors
+from featshard.config import derived
 from featshard.config.features import (
     FeatureConfig,
     FeatureSettings,
@@ -22,7 +23,11 @@ from featshard.config.features import (
 from featshard.config.paths import find_input
 from featshard.errors import FeatshardError, suggest
 from featshard.extractors.kmeans import KmeansSettings
+from featshard.format import side_files
+from featshard.format.dataset import read_dataset_file
 from featshard.sources import SourceSettings
+from featshard.sources.globs import leads_somewhere
+from featshard.sources.stores.parent import is_store, stores_at
 from featshard.util import settings
 from featshard.util.settings import OpenSettings, Settings
 
@@ -60,26 +65,58 @@ class Config:
     sources: dict[str, SourceSettings]
     features: dict[str, FeatureConfig]
     given: tuple[Any, Path | None]  # what `parse` made it from
+    cut_by_vad: tuple[str, ...] = ()  # these sources each added a source and a feature: see `derived`
+    _on_disk: dict[str, dict[Path, Any]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def output(self) -> Path:
         return Path(self.run.output).expanduser().absolute()
 
     def stored_features(self, source: str) -> list[str]:
-        """Return the features that get tars in a source's store."""
-        chosen = self.sources[source].features
-        return [
-            name
-            for name, feature in self.features.items()
-            if feature.common.store and (chosen is None or name in chosen or feature.part_of in chosen)
-        ]
+        """Return the features that get tars in a source's store: the config's, and then its stores' own."""
+        names = [name for name, feature in self.features.items() if feature.common.store]
+        names += [name for name in self.stores_features(source) if name not in self.features]
+        wanted: set[str] = set()
+        deciding = [source]  # a source with no `features` has those of its parents
+        for name in deciding:
+            if chosen := self.sources[name].features:
+                wanted.update(chosen, (part for part, one in self.features.items() if one.part_of in chosen))
+            elif parents := self.parents(derived.recordings_name(name) if name in self.cut_by_vad else name):
+                deciding += [parent for parent in parents if parent not in deciding]
+            else:
+                wanted.update(set(names) - set(map(derived.vad_name, self.cut_by_vad)))
+        return [name for name in names if name in wanted]
+
+    def stores(self, source: str) -> dict[Path, Any]:
+        """Return the stores that a source's `path` names, each with the features in its `dataset.yaml`."""
+        given = self.sources[source]
+        if (found := self._on_disk.get(source)) is None:
+            found = {path: _features_in(path) for path in stores_at(given, self.output / source)}
+            if all(leads_somewhere(Path(path)) for path in given.paths):  # else a rule may still make one
+                self._on_disk[source] = found
+        return found
+
+    def stores_features(self, source: str) -> dict[str, tuple[Path, Any]]:
+        """Return the features of all stores on disk that a source descends from, with store and entry."""
+        found: dict[str, tuple[Path, Any]] = {}
+        for other in self.ancestry(source):
+            for path, entries in self.stores(other).items():
+                found |= {name: (path, entry) for name, entry in entries.items() if name not in found}
+        return found
+
+    def ancestry(self, source: str) -> list[str]:
+        """Return a source, and then all that it is made from."""
+        names = [source]
+        for name in names:
+            names += [parent for parent in self.parents(name) if parent not in names]
+        return names
 
     def lineage(self, name: str) -> list[str]:
-        return lineage(self.features, name)
+        return lineage(self.features, name) if name in self.features else [name]
 
     def with_needed(self, names: Iterable[str]) -> dict[str, FeatureConfig]:
         """Return these features and all that they name, in the config's order."""
-        needed, waiting = set(), list(names)
+        needed, waiting = set(), [name for name in names if name in self.features]
         while waiting:
             if (name := waiting.pop()) not in needed:
                 needed.add(name)
@@ -88,7 +125,7 @@ class Config:
 
     def parents(self, source: str) -> tuple[str, ...]:
         """Return the sources whose stores this one is made from."""
-        return ()
+        return self.sources[source].parents
 
     def layout(self, source: str) -> tuple[int, float | None, int | None]:
         """See `manifest.Source.layout`."""
@@ -101,19 +138,51 @@ def parse(values: object, path: Path | None = None) -> Config:
     try:
         rest = dict(settings.require_mapping(values, "the config"))
         sources, features = rest.pop("sources", None), rest.pop("features", None)
+        run = settings.parse(RunSettings, rest, "", ["sources", "features"])
+        given = {name: _source(name, entry, folder) for name, entry in _named(sources, "sources").items()}
+        derived.check_parents(given)
+        entries = dict(_named(features, "features")) if features else {}
+        cut_by_vad = tuple(name for name, one in given.items() if one.segments and one.segments.by == "vad")
+        for name in cut_by_vad:
+            _add_vad_step(name, given, entries)
         config = Config(
-            run=settings.parse(RunSettings, rest, "", ["sources", "features"]),
-            sources={
-                name: _source(name, entry, folder) for name, entry in _named(sources, "sources").items()
-            },
-            features=parse_features(_named(features, "features"), folder),
-            given=(_plain(values), path and path.absolute()),
+            run,
+            given,
+            parse_features(entries, folder),
+            (_plain(values), path and path.absolute()),
+            cut_by_vad,
         )
-        _named(config.features, "features")  # also those that an entry with several arrays gives
+        if features:
+            _named(config.features, "features")  # also those that an entry with several arrays gives
+        elif not all(map(config.stored_features, config.sources)):
+            _named(features, "features")
         _check_choices(config)
+        _check_fits(config)
         return config
     except FeatshardError as error:
         raise FeatshardError(f"{path or 'config'}: {error}") from None
+
+
+def _add_vad_step(name: str, sources: dict[str, SourceSettings], features: dict[str, object]) -> None:
+    whole, vad = derived.recordings_name(name), derived.vad_name(name)
+    if whole in sources or vad in features or not re.fullmatch(NAME_PATTERN, whole):
+        raise FeatshardError(
+            f"`sources.{name}.segments` adds the source {whole!r} and the feature {vad!r}, "
+            "but such a name is taken or too long. Rename the source."
+        )
+    features[vad] = derived.vad_feature(sources[name])
+    sources |= derived.in_two_steps(name, sources[name])
+
+
+def _features_in(store: Path) -> dict[str, Any]:
+    entries = read_dataset_file(store).get("features") if is_store(store) else {}
+    if not (
+        isinstance(entries, dict)
+        and all(re.fullmatch(NAME_PATTERN, str(name)) for name in entries)
+        and all(re.fullmatch(side_files.NAME, str(name)) for name in side_files.names_in(entries))
+    ):
+        raise FeatshardError(f"{store} lists features that featshard cannot have written. Copy it again.")
+    return entries
 
 
 def _plain(value: object) -> Any:
@@ -129,12 +198,18 @@ def _check_choices(config: Config) -> None:
     owners = {feature.part_of or name for name, feature in config.features.items() if feature.common.store}
     stored = owners | {name for name, feature in config.features.items() if feature.common.store}
     for name, source in config.sources.items():
+        is_awaited = any(config.sources[other].awaited for other in config.ancestry(name))
+        known = stored | (config.stores_features(name).keys() - config.features.keys())
         for chosen in source.features or ():
-            if chosen not in stored:
+            if chosen not in known and (chosen in config.features or not is_awaited):
                 problem = "has `store: false`" if chosen in config.features else "is no feature"
                 raise FeatshardError(
-                    f"`sources.{name}.features`: {chosen!r} {problem}. {suggest(chosen, stored)}"
+                    f"`sources.{name}.features`: {chosen!r} {problem}. {suggest(chosen, known)}"
                 )
+
+
+def _check_fits(config: Config) -> None:
+    needs = {source: set(config.parents(source)) for source in config.sources}
     for name, feature in config.features.items():
         fit = feature.own.fit if isinstance(feature.own, KmeansSettings) else None
         if fit and fit.source is not None and fit.source not in config.sources:
@@ -142,6 +217,17 @@ def _check_choices(config: Config) -> None:
                 f"`features.{name}.fit.source` is {fit.source!r}, which is no source. "
                 f"{suggest(fit.source, config.sources)}"
             )
+        if isinstance(feature.own, KmeansSettings) and feature.own.clusters:
+            fitted_on = (fit and fit.source) or next(iter(config.sources))
+            for source in config.sources.keys() - {fitted_on} if config.parents(fitted_on) else ():
+                if any(name in config.lineage(made) for made in config.stored_features(source)):
+                    needs[source].add(fitted_on)
+            if circle := derived.cycle_in(needs):
+                raise FeatshardError(
+                    f"`features.{name}` is fitted on {fitted_on!r}, which makes a cycle: "
+                    f"{' needs '.join(circle)}. Leave {name!r} out of the `features` of what {fitted_on!r} "
+                    "is made from, or set `fit.source`."
+                )
 
 
 def _named(entries: object, section: str) -> Mapping[str, object]:
@@ -197,7 +283,7 @@ def schema() -> dict[str, Any]:
     top = schema_of(RunSettings)
     paths = {"type": "array", "items": {"type": "string"}, "minItems": 1}
     top["properties"] |= {"sources": named(schema_of(SourceSettings), paths), "features": named(*features)}
-    top["required"] = ["sources", "features"]
+    top["required"] = ["sources"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "featshard config", **top}
 
 

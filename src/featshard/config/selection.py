@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from featshard.config import Config
+from featshard.config import Config, derived
 from featshard.errors import FeatshardError, suggest
 
 
@@ -29,6 +29,9 @@ class Selection:
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
+
+    def add(self, text: str) -> None:
+        self._patterns.append(self._parse(text))
 
     def has_source(self, source: str) -> bool:
         return not self._patterns or any(pattern.source in ("*", source) for pattern in self._patterns)
@@ -91,7 +94,9 @@ def selections(config: Config) -> tuple[Selection, Selection]:
     with_inputs = {
         name: [n for made in config.lineage(name) for n in names(made)] for name in config.features
     }
-    return (
-        Selection("only", config.run.only, config.sources, {name: names(name) for name in stored}),
-        Selection("redo", config.run.redo, config.sources, with_inputs),
-    )
+    of_stores = {name: [name] for source in config.sources for name in config.stores_features(source)}
+    only = Selection("only", config.run.only, config.sources, of_stores | {n: names(n) for n in stored})
+    for source in config.cut_by_vad:
+        if only and only.has_source(source):
+            only.add(derived.recordings_name(source))
+    return only, Selection("redo", config.run.redo, config.sources, of_stores | with_inputs)

@@ -231,7 +231,8 @@ def _to_decode(writer: ShardWriter, finders: Mapping[str, ArrayFinder]) -> list[
         item
         for item in writer.items
         if any(
-            not finder.catalog and not any(feature.key(item) in held.by_key for held in finder.own)
+            not (finder.catalog or finder.is_inherited(item))
+            and not any(feature.key(item) in held.by_key for held in finder.own)
             for feature, finder in decoding
         )
     ]

@@ -19,7 +19,7 @@ from featshard.features.pieces import Result
 from featshard.format import encodings, metadata, moments
 from featshard.format.tar import Entry, Skip
 from featshard.format.tar_writer import wrap
-from featshard.items import audio_files, audio_path, input_key
+from featshard.items import audio_files, audio_path, files_stamp, input_key
 
 _DECODED_SECONDS = 20.0  # go through the steps together; more would leave the processor's cache
 
@@ -51,7 +51,9 @@ def decode(batch: Batch) -> Iterator[Batch]:
 
 def needs_samples(batch: Batch, feature: Feature, row: Row) -> bool:
     finder = batch.finders[feature.name]
-    if finder.skip_of(row.item) or finder.by_place(feature.key(row.item), row.stamp):
+    if finder.is_inherited(row.item) or finder.skip_of(row.item):
+        return False
+    if finder.by_place(feature.key(row.item), row.stamp):
         return False
     return bool(feature.input.sample_rate) or any(needs_samples(batch, one, row) for one in feature.inputs)
 
@@ -97,8 +99,9 @@ def _take_existing(batch: Batch, feature: Feature, row: Row, key: int) -> int | 
     finder = batch.finders[feature.name]
     if skip := batch.writer.leave_out.get(row.item.id) or finder.skip_of(row.item):
         row.done[feature.name] = skip
-    elif found := finder.by_place(key, row.stamp):
-        _take(batch, feature, row, found, key, found.content, found.entry.stamp)
+    elif found := finder.without_decoding(row.item, key, row.stamp):
+        stamp = row.stamp if finder.is_inherited(row.item) else found.entry.stamp
+        _take(batch, feature, row, found, key, found.content, stamp)
     elif (content := _content(batch, feature, row, key)) and (found := finder.by_content(content)):
         _take(batch, feature, row, found, key, content, row.stamp)
     else:
@@ -114,7 +117,8 @@ def _content(batch: Batch, feature: Feature, row: Row, key: int) -> int:
         return row.audio.content(feature)
     found_any = False
     for other in feature.lineage.values():
-        found = other.reads_audio and batch.finders[other.name].by_place(other.key(row.item), row.stamp)
+        finder = batch.finders[other.name]
+        found = other.reads_audio and finder.without_decoding(row.item, other.key(row.item), row.stamp)
         if found and found.content and other.reads_only_audio:
             return feature.key_with(row.item, found.content)
         found_any |= bool(found)
@@ -126,9 +130,15 @@ def _take(batch: Batch, feature: Feature, row: Row, found: Found, key: int, cont
     try:
         data = found.tar.member(old)
     except ShardError as error:
+        if not Path(found.tar.path).is_relative_to(batch.writer.target.output):
+            raise FeatshardError(
+                f"{error}. Copy that store again, or repair it with its own config."
+            ) from None
         Path(found.tar.path).with_suffix(".damaged").write_text(f"{error}\n")
         raise FeatshardError(f"{error}. It is marked, and the next run computes it afresh.") from None
-    if feature.reads_sources and old.key != key:  # the same sources, mixed in another way
+    if (
+        feature.reads_sources and old.key != key and not row.item.stored
+    ):  # the same sources, mixed in another way
         duration = row.audio.duration()
     elif feature.reads_audio:
         duration = old.duration
@@ -276,8 +286,9 @@ def _refuse(batch: Batch, feature: Feature, row: Row, error: ItemError, audio_fa
     files = list(audio_files(item)) if item.sources or item.origin else None
     name, recipe = ("", "") if audio_fault else (feature.name, feature.recipe)
     key = input_key(item, "audio") if audio_fault else feature.key(item)
+    stamp = files_stamp(audio_files(item), batch.writer.target.policy.root) if item.stored else row.stamp
     row.done[feature.name] = Skip(
         *(item.id, item.audio, str(error), name, recipe),
-        *("audio" if audio_fault or feature.reads_audio else "text", key, row.stamp, files),
+        *("audio" if audio_fault or feature.reads_audio else "text", key, stamp, files),
     )
     batch.writer.meet_bad_item(feature)

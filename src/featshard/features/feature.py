@@ -60,6 +60,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         str, ...
     ] = ()  # what featshard 0.2 and 0.1 would call this recipe of such a class
     also: str | None = None  # what the recipe would be called, had the output not known it by that name
+    entry: dict[str, Any] | None = None  # of a store's feature that the config lacks; it is only repacked
 
     @cached_property
     def dtype(self) -> str:
@@ -84,7 +85,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def with_channels(self, channels: int | None) -> "Feature":
         """Return the feature as a source with `channel: all` stores it."""
-        if not (channels and self.reads_audio):
+        if self.entry or not (channels and self.reads_audio):
             return self
         return msgspec.structs.replace(self, output=self.output.with_channels(channels))
 
@@ -142,8 +143,9 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             inputs = shard.metadata
         else:
             inputs = shard.audio if self.reads_audio else shard.text
-        marks = [shard.marks.get(path) for path in self.marks_paths]
-        return Digests(self.recipe, digest(self.recipe, inputs, *marks), shard.metadata, stamps)
+        others = [shard.marks.get(path) for path in self.marks_paths]
+        others += [shard.inherited[self.name]] if self.name in shard.inherited else []
+        return Digests(self.recipe, digest(self.recipe, inputs, *others), shard.metadata, stamps)
 
     def sums(self, array: np.ndarray) -> moments.Sums:
         output = self.output
@@ -153,6 +155,8 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def describe(self) -> dict[str, Any]:
         """Return the feature's entry in `dataset.yaml`."""
+        if self.entry:
+            return dict(self.entry)
         clock, shape, units = self.output.clock, self.output.shape, self.centroids
         inputs = [{"name": other.name} | other.describe() for other in self.inputs]
         return {

@@ -9,6 +9,14 @@ from featshard.errors import plural
 _SHOWN = 12
 
 
+class ParentSize(msgspec.Struct):
+    """A store that a source was made from, as it was then."""
+
+    name: str  # of the source, or the store's path
+    items: int
+    seconds: float
+
+
 class Account(msgspec.Struct, omit_defaults=True):
     format: str
     items: int
@@ -23,6 +31,8 @@ class Account(msgspec.Struct, omit_defaults=True):
     filtered: dict[str, int] = {}  # items left out as asked, by cause
     warnings: list[str] = []
     is_partial: bool = False  # `limit` ended the reading, so no files were counted
+    parents: list[ParentSize] = []
+    remarks: list[str] = []  # where their audio is read, and how much of it a cut has left out
 
     def lines(self) -> list[str]:
         """Return all but the warnings, in words."""
@@ -36,7 +46,7 @@ class Account(msgspec.Struct, omit_defaults=True):
             f"of {plural(self.items, 'item')}, {self.with_text:,} {'has' if self.with_text == 1 else 'have'} "
             f"text and {self.with_speaker:,} a speaker",
             *([f"carried columns: {_some(self.carried)}"] if self.carried else []),
-            f"left unread: {_some(unread) or 'nothing'}",
+            *(self.remarks if self.parents else [f"left unread: {_some(unread) or 'nothing'}"]),
             f"first item: {sample}",
         ]
 

@@ -40,6 +40,7 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     shard_hours: float | None = None
     channels: int | None = None  # that `channel: all` keeps apart
     archives: str | None = None  # a digest of the keys of its catalogs
+    derived: str | None = None  # set if it is made from stores: a digest of the stored audio that it reads
 
     @property
     def layout(self) -> tuple[int, float | None, int | None]:
@@ -64,6 +65,7 @@ class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     metadata: str
     marks: dict[str, str] = {}  # by the `path` of each `marks` feature
+    inherited: dict[str, str] = {}  # by feature, of the arrays that its parents have for these items
 
 
 def _connect(path: Path, option: str) -> sqlite3.Connection:
@@ -137,6 +139,11 @@ class Manifest:
         row = self._of_archive("*", key)
         return Catalog(*row) if row else None
 
+    def catalogs(self) -> Iterator[Catalog]:
+        with self._reading() as database:
+            rows = database.execute("SELECT * FROM archives") if self.source.archives else ()
+            yield from (Catalog(*row) for row in rows)
+
     def seek_index(self, key: str) -> bytes | None:
         row = self._of_archive("seek_index", key)
         return row[0] if row else None
@@ -203,14 +210,14 @@ def open_manifest(store: Path) -> Manifest | None:
     """Return a store's manifest, unless it is missing or damaged. The next run then writes it again."""
     path = store / MANIFEST_FILE
     with suppress(FileNotFoundError, NotADirectoryError):
-        return _sound_manifest(
+        return _intact_manifest(
             path, stamp_of(str(path)), path.stat().st_ctime_ns, stamp_of(str(store / VALIDATION_FILE))
         )
     return None
 
 
 @lru_cache(8)
-def _sound_manifest(path: Path, *stamps: object) -> Manifest | None:
+def _intact_manifest(path: Path, *stamps: object) -> Manifest | None:
     record = None
     with suppress(FeatshardError):
         record = read_validation(path.parent)

@@ -12,7 +12,6 @@ SAMPLE_SIZE = 1000
 _INFLATED_BYTES = 16 << 20  # of a zip, for the sample's headers
 _GZIP_REGIONS = 2
 _LONGEST = 8
-LARGE_FILE = 500_000  # bytes; ten minutes of speech take more in any format
 
 
 class Sample:

@@ -3,10 +3,8 @@
 import functools
 import gc
 import itertools
-import os
-import time
-from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -20,26 +18,25 @@ from featshard import audio
 from featshard.config import RunSettings
 from featshard.errors import SHOWN_PROBLEMS, FeatshardError, Problems
 from featshard.format.account import Account
-from featshard.format.manifest import Manifest, ManifestWriter, Shard, Source, open_manifest, run_manifest
+from featshard.format.manifest import ManifestWriter, Shard, Source, open_manifest, run_manifest
 from featshard.format.metadata import ColumnSurvey
 from featshard.items import (
     Item,
-    Stamp,
     audio_files,
     audio_spec,
     id_hash,
     joint_key,
     mark_file,
     recordings_of,
-    stamp_key,
-    stamp_of,
     stamps_bytes,
 )
 from featshard.manifest import mark_files, sampling
 from featshard.manifest.assign import Assigner, known_ids
-from featshard.sources import Located, SourceSettings, open_source
+from featshard.sources import Located, OpenedSource, SourceSettings, open_source
 from featshard.sources.archives.gzip_indexes import GzipIndexes
 from featshard.sources.report import place
+from featshard.sources.stamps import stamp_keys
+from featshard.sources.stores.parent import Derivation, is_store
 from featshard.sources.summary import Summarizer
 from featshard.util import units
 from featshard.util.files import atomic, digest
@@ -48,7 +45,6 @@ MAX_ID_LENGTH = 1000
 MAX_PATH_LENGTH = 4000
 _CHUNK = 4000
 _ITEMS_BETWEEN_LOOKS = 16 * _CHUNK  # for a manifest of endless repeats
-_SLOW_STAT = 100e-6  # seconds; above this the disk is remote, and threads hide its latency
 _encode_lines = msgspec.json.Encoder(order="deterministic").encode_lines
 
 
@@ -65,6 +61,9 @@ class Scan(msgspec.Struct, dict=True):
     account: Account
     openable: list[Item]  # those of the sample whose headers may be read
     longest: list[Item]  # going by stated durations, and by the sizes of files
+    parents: list[str] = []  # the digests of the stores that it is made from
+    inherited: dict[int, dict[int, int]] = {}  # for each shard, how many items have arrays in each of those
+    without_audio: dict[int, tuple[int, Item]] = {}  # how many of those have no audio to read, and one
 
     # Cached, because the schedule asks once for each job.
     @cached_property
@@ -118,11 +117,13 @@ def scan(
     manifest: Path | None,
     only: Container[int] | None = None,
     marks_paths: Collection[str] = (),
+    derivation: Derivation | None = None,
 ) -> Scan:
     """Read a source, in some 20 bytes per item. `manifest` gets its items, or `only` some shards."""
     problems, missing, stopped = Problems(), Problems(), ""
     previous = open_manifest(store)
-    reader = open_source(settings, problems, previous)
+    reopen = functools.partial(open_source, settings, previous=previous, derivation=derivation)
+    reader, features = reopen(problems), derivation.features if derivation else ()
     # Paths are digested without their root, so only the files themselves tell a moved corpus from another.
     check_audio = run.check_audio or (previous is not None and previous.source.root != reader.root)
     resharded = previous is not None and previous.source.layout != (
@@ -133,7 +134,7 @@ def scan(
     assigner = Assigner(
         run.shard_size, () if resharded else known_ids(store, previous, run.shard_size), run.shard_hours
     )
-    digests: dict[int, _ShardDigests] = defaultdict(_ShardDigests)
+    digests: dict[int, _ShardDigests] = defaultdict(lambda: _ShardDigests(features))
     survey, sample, tally, all_hashes = ColumnSurvey(), sampling.Sample(), Summarizer(), bytearray()
     longest = sampling.Longest()
     located = mark_files.attached(reader.items, reader.root, marks_paths, reader.report)
@@ -164,17 +165,20 @@ def scan(
 
         del assigner
         count = len(all_hashes) // 8
-        problems.extend(_duplicates(settings, previous, np.frombuffer(all_hashes, np.uint64)))
+        problems.extend(_duplicates(reopen, np.frombuffer(all_hashes, np.uint64)))
         # An unmounted corpus must not empty a store, even where bad items are skipped.
         if run.on_error == "fail" or missing.count > run.max_skipped * count:
             problems.extend(missing)
             if missing.count == count > 0:
                 stopped += " If the audio lies in another folder, or in an archive, name that with `root`."
+            stopped += _way_without_audio(store, derivation) if missing.count else ""
         problems.check(f"source {name!r}", f"No shard was changed. Correct these and run again.{stopped}")
         if not count:
             causes = "".join(f" {number:,} are {cause}." for cause, number in reader.filtered.items())
             causes += f" Left out:\n{reader.left_out.lines()}" if reader.left_out.count else ""
-            raise FeatshardError(f"source {name!r}: {', '.join(settings.paths)} holds no items.{causes}")
+            raise FeatshardError(
+                f"source {name!r}: {', '.join(settings.paths) or reader.format} holds no items.{causes}"
+            )
 
         catalogs, columns = reader.report.shared(GzipIndexes), survey.columns(count)
         archives = digest(*catalogs.keys) if catalogs.keys else None
@@ -186,6 +190,7 @@ def scan(
             run.shard_hours,
             reader.report.channels,
             archives,
+            digest(reader.report.stored_audio) if derivation else None,
         )
         openable = sampling.openable(sample.items)
         account = tally.account(reader, settings, list(columns), sample.items, openable)
@@ -207,6 +212,20 @@ def scan(
         account,
         openable,
         longest.items,
+        [parent.reader.info["digest"] for parent in derivation.parents] if derivation else [],
+        {number: dict(state.parents) for number, state in digests.items() if state.parents},
+        {number: state.without_audio for number, state in digests.items() if state.without_audio},
+    )
+
+
+def _way_without_audio(store: Path, derivation: Derivation | None) -> str:
+    if derivation:
+        return " Where it is gone, the audio is read from a store's `audio` feature, and this one has none."
+    if not is_store(store):
+        return ""
+    return (
+        f" If it is gone for good, replace this source by one with another name and `path: {store}`. "
+        "That takes the arrays from the store, and the audio from its `audio` feature if it has one."
     )
 
 
@@ -262,8 +281,11 @@ def _groups(shards: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 class _ShardDigests:
     """Digests items line by line, so that the result does not depend on where chunks end."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, features: Sequence[str]) -> None:
+        self.count, self._features = 0, features
+        self.parents: Counter[int] = Counter()
+        self.without_audio: tuple[int, Item] | None = None
+        self._inherited: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
         self.audio, self.text, self.rest, self.stamps = (xxhash.xxh3_64() for _ in range(4))
         self.marks: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
 
@@ -276,22 +298,37 @@ class _ShardDigests:
             self.marks[path].update(stamps_bytes([mark_file(item, path).key for item in items]))
         if stamps:
             self.stamps.update(stamps_bytes(stamps))
+        if self._features and (links := [item.stored for item in items if item.stored]):
+            self.parents.update(link.parent for link in links)
+            if gone := [i for i in items if i.stored and i.stored.is_gone and not i.stored.copy]:
+                count, first = self.without_audio or (0, gone[0])
+                self.without_audio = (count + len(gone), first)
+            checksums = np.array([link.checksums for link in links], "<u8")
+            for name, own in zip(self._features, checksums.T, strict=True):
+                if own.any():
+                    self._inherited[name].update(own[own > 0].tobytes())
+            for link in links:
+                link.checksums = ()
 
     def finish(self, number: int, source: Source) -> Shard:
         audio, text = self.audio.hexdigest(), self.text.hexdigest()
         # The audio counts as metadata too: it decides the duration.
         metadata = digest(audio, text, self.rest.hexdigest(), source.columns)
         marks = {path: hasher.hexdigest() for path, hasher in self.marks.items()}
-        return Shard(number, self.count, audio, text, metadata, marks)
+        inherited = {name: hasher.hexdigest() for name, hasher in sorted(self._inherited.items())}
+        return Shard(number, self.count, audio, text, metadata, marks, inherited)
 
 
 def _stamps(chunk: Sequence[Located], root: str, missing: Problems, large: dict[str, int]) -> list[int]:
+    if any(item.stored for item, _, _ in chunk):
+        others = iter(_stamps([one for one in chunk if not one[0].stored], root, missing, large))
+        return [item.stored.stamp if item.stored else next(others) for item, _, _ in chunk]
     if all(item.origin is None and item.sources is None for item, _, _ in chunk):
-        keys = _stamp_keys([item.audio for item, _, _ in chunk], root, large)
+        keys = stamp_keys([item.audio for item, _, _ in chunk], root, large)
         if all(keys.values()):
             return [keys[item.audio] for item, _, _ in chunk]
     else:
-        keys = _stamp_keys([name for item, _, _ in chunk for name in audio_files(item)], root, large)
+        keys = stamp_keys([name for item, _, _ in chunk for name in audio_files(item)], root, large)
     stamps = []
     for item, file, line in chunk:
         names = audio_files(item)
@@ -301,22 +338,7 @@ def _stamps(chunk: Sequence[Located], root: str, missing: Problems, large: dict[
     return stamps
 
 
-def _stamp_keys(names: Sequence[str], root: str, large: dict[str, int]) -> dict[str, int]:
-    """`large` gets the sizes of large files."""
-    unique, prefix = list(dict.fromkeys(names)), os.path.join(root, "")  # noqa: PTH118
-    paths = [name if name.startswith("/") else prefix + name for name in unique]
-    started = time.perf_counter()
-    found: list[Stamp] = [stamp_of(path) for path in paths[:32]]
-    if time.perf_counter() - started > 32 * _SLOW_STAT:
-        with ThreadPoolExecutor(16) as pool:
-            found += pool.map(stamp_of, paths[32:])
-    else:
-        found += map(stamp_of, paths[32:])
-    large |= {n: s[0] for n, s in zip(unique, found, strict=True) if s and s[0] > sampling.LARGE_FILE}
-    return dict(zip(unique, map(stamp_key, found), strict=True))
-
-
-def _duplicates(settings: SourceSettings, previous: Manifest | None, hashes: np.ndarray) -> Problems:
+def _duplicates(reopen: Callable[[Problems], OpenedSource], hashes: np.ndarray) -> Problems:
     """Find repeated ids by their hashes, and read the source again only to name them."""
     problems = Problems()
     hashes.sort()
@@ -325,7 +347,7 @@ def _duplicates(settings: SourceSettings, previous: Manifest | None, hashes: np.
         return problems
     suspects = set(np.unique(repeats)[: 100 * SHOWN_PROBLEMS].tolist())
     first_seen: dict[str, str] = {}
-    reader = open_source(settings, Problems(), previous)
+    reader = reopen(Problems())
     for item, file, line in itertools.islice(reader.items, len(hashes)):
         if id_hash(item.id) in suspects:
             if item.id in first_seen:
@@ -333,6 +355,11 @@ def _duplicates(settings: SourceSettings, previous: Manifest | None, hashes: np.
             first_seen.setdefault(item.id, place(file, line))
     if problems.count:  # else two ids merely share a hash
         problems.count = max(problems.count, len(repeats))
-        if "id" in reader.report.taken:
+        if len(parents := reader.report.parents) > 1:
+            example = ", ".join(f"s{number}-" for number in range(1, len(parents) + 1))
+            problems.shown[-1] += (
+                f"; to keep both, give each store's ids a prefix, as in `prefix: [{example}]`"
+            )
+        elif "id" in reader.report.taken:
             problems.shown[-1] += "; to make ids from the paths instead, set `columns: {id: null}`"
     return problems

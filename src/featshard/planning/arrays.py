@@ -82,7 +82,7 @@ def find(
     searches = {name: _Search(plan, feature, manifest) for name, feature in plan.features.items()}
     for feature in with_inputs(stale_features).values():
         tasks = plan.stale(feature.name) if feature.name in plan.tasks else {}
-        tasks = {number: task for number, task in tasks.items() if not task.afresh}
+        tasks = {n: task for n, task in tasks.items() if not task.afresh and task.action != "repack"}
         search = searches[feature.name]
         stale = [_StaleTar(number, task) for number, task in tasks.items() if number in plan.examined]
         lacking: list[_StaleTar] = []
@@ -92,7 +92,8 @@ def find(
                 search.examine(tar)
             if lacking or not has_own or tar.lacking:
                 lacking.append(tar)
-        if lacking or len(stale) < len(tasks) or feature.name not in plan.tasks:
+        is_an_input = feature.name not in plan.tasks
+        if lacking or len(stale) < len(tasks) or (is_an_input and not _is_inherited(plan, feature)):
             cached, orphaned = _cached_tars(plan, feature, config, history, folders)
             if cached:
                 search.catalog = Catalog.build(
@@ -109,6 +110,10 @@ def find(
                     tasks[number].may_reuse_more = True
             search.settle(stale, orphaned, compared)
     plan.arrays_leaving = sum(searches[name].count_leaving() for name in plan.to_publish if name in searches)
+
+
+def _is_inherited(plan: SourcePlan, feature: Feature) -> bool:
+    return all(plan.inherits_all(feature.name, shard) for shard in plan.scan.sizes)
 
 
 def _cached_tars(
@@ -167,7 +172,10 @@ class _Search:
         items, with_stamps = self.manifest.items(tar.number), feature.reads_audio and policy.check_audio
         places = [(item, feature.key(item), policy.stamp(item) if with_stamps else 0) for item in items]
         skipped = {item.id for item in items if finder.skip_of(item)} if finder.own else set()
-        wanted = [place for place in places if place[0].id not in skipped and not finder.by_place(*place[1:])]
+        wanted = [
+            place for place in places if place[0].id not in skipped and not finder.is_inherited(place[0])
+        ]
+        wanted = [place for place in wanted if not finder.by_place(*place[1:])]
         if self.catalog:
             held = self.catalog.has([finder.place_hash(key, stamp) for _, key, stamp in wanted])
             wanted = [place for place, is_held in zip(wanted, held, strict=True) if not is_held]
@@ -235,7 +243,8 @@ class _Search:
             if tar.recipe == self.feature.recipe and tar.identity not in policy.discarded
         ]
         lost, in_usable = (sum(tar.items for tar in tars) for tars in (replaced, usable))
-        if plan.scan.items > LARGE_SOURCE or any(task.is_in_doubt for task in tasks):
+        is_rough = plan.scan.items > LARGE_SOURCE or plan.parents.has_any(name)
+        if is_rough or any(task.is_in_doubt for task in tasks):
             taken = sum(task.reused for task in tasks) + sum(tar.items for tar in staged)
             return lost - min(in_usable, taken)
         self._staying.update(place for place, _ in self._inputs(staged if usable else ()))

@@ -81,6 +81,7 @@ def of_source(
     counts = [plural(found.items, "item"), found.describe_length(), plural(len(found.shards), "shard")]
     forecast = Forecast([f"  {plan.name}: {', '.join(counts)}"], bytes_replaced=plan.bytes_replaced)
     lines = [] if record.was_compared else [f"| {line}" for line in found.account.lines()]
+    lines += [*dict.fromkeys(plan.notes)]
     lines += [_fit(plan, record, fit) for fit in plan.fits]
     for name, tasks in plan.tasks.items():
         item_bytes = _item_bytes(plan, name)

@@ -16,7 +16,8 @@ from featshard.features.probes import Probes
 from featshard.format.manifest import open_manifest, run_manifest
 from featshard.kmeans.fits import AtStart, Fits
 from featshard.manifest.scan import Scan, load_scan, scan
-from featshard.planning import arrays, pins, source_plan
+from featshard.planning import arrays, inheritance, pins, source_plan
+from featshard.planning.inheritance import Inheritance
 from featshard.planning.record import Wait
 from featshard.planning.source_plan import SourcePlan
 from featshard.util.files import digest
@@ -50,22 +51,29 @@ class Planner:
         _require_apart(config, name)
         only, redo = selections(config)
         fits = Fits(config, only, self.at_start, self.history.discarded, dry=self.dry)
-        configs = self._configs(config.stored_features(name), fits, name)
+        inherited = Inheritance(config, name)
+        repacked, restored = inherited.undefined()
+        configs = self._configs([*config.stored_features(name), *restored], fits, name) | restored
         while True:
             probes = self._probes()
             features, unavailable = self.features(configs, fits, probes=probes)
-            found = self._scan(name, features)
+            found = self._scan(name, features, inherited)
             if probes.lacking and not self.dry:  # a dry run still tells of the other features
                 raise MustWait([Wait.for_probe(spec) for spec in probes.lacking.values()])
             if not fits.must_repeat(configs, features, lambda source: self._corpus(source, fits)):
                 break
+        pending, features = fits.pending(configs, features), features | repacked
+        configs |= {feature.name: inheritance.placeholder(feature) for feature in repacked.values()}
+        inheritance.check_descendants(config, name, list(found.source.columns), features)
         plan = SourcePlan(name, config.output / name, found, configs, features, unavailable)
-        plan.fits, plan.examined = fits.pending(configs, features), self._examined(name, features)
+        plan.fits, plan.examined = pending, self._examined(name, features)
+        plan.parents, plan.notes = inherited.arrays(features, found), inherited.notes
         source_plan.compare(plan, config, self.history, self.run_folder, only, redo)
         arrays.find(
             plan, config, self.history, self.folders, self.run_folder, dry=self.dry, compared=compared
         )
         plan.probes = list(probes.lacking.values())
+        inheritance.require_audio(plan)
         plan.item_bytes = {folder.recipe: folder.item_bytes for folder in self.folders}
         plan.matched = [*only.matched, *redo.matched]
         return plan
@@ -106,10 +114,10 @@ class Planner:
                     [Wait("source", source, f"{source} is read, since centroids are fitted on it")]
                 )
             configs = self.config.with_needed(self.config.stored_features(source))
-            found = self._scan(source, self.features(configs, fits)[0])
+            found = self._scan(source, self.features(configs, fits)[0], Inheritance(self.config, source))
         return digest([shard.metadata for shard in found.shards])
 
-    def _scan(self, name: str, features: Mapping[str, Feature]) -> Scan:
+    def _scan(self, name: str, features: Mapping[str, Feature], inherited: Inheritance) -> Scan:
         """A source is read once in a run."""
         if not (found := self._scans.get(name) or load_scan(self.run_folder, name)):
             config, kept = self.config, self._examined(name, features) if self.dry else None
@@ -117,7 +125,8 @@ class Planner:
             manifest.parent.mkdir(exist_ok=True)
             manifest.unlink(missing_ok=True)  # of a try that was killed
             paths = sorted({path for feature in features.values() for path in feature.marks_paths})
-            found = scan(name, config.sources[name], config.run, config.output / name, manifest, kept, paths)
+            settings, store = config.sources[name], config.output / name
+            found = scan(name, settings, config.run, store, manifest, kept, paths, inherited.derivation)
             found.save(self.run_folder, name)
         self._scans[name] = found
         return found
@@ -132,6 +141,8 @@ def _require_apart(config: Config, source: str) -> None:
     for path in config.sources[source].paths:
         for store in (config.output / name for name in config.sources):
             if Path(path).resolve().is_relative_to(store.resolve()):
+                is_other_store = Path(path).resolve() == store.resolve() and store.name != source
                 raise FeatshardError(
-                    f"source {source!r} lies in {store}, where a store would be written. Change `output`."
+                    f"source {source!r} lies in {store}, where a store would be written. Change `output`"
+                    + (f", or write `from: {store.name}`." if is_other_store else ".")
                 )

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from featshard.cache.parents import ParentArrays, ParentFeatures
 from featshard.cache.reuse import ReusePolicy
 from featshard.cache.target import Target
 from featshard.extraction.spec import JobSpec, Needs
@@ -30,8 +31,8 @@ class FitSpec(msgspec.Struct):
 class Wait(msgspec.Struct, frozen=True):
     """Work that must end before a source can be planned further."""
 
-    kind: Literal["comparison", "source", "probe"]
-    name: str = ""  # of the source that must be read, or of the feature whose model must be probed
+    kind: Literal["comparison", "source", "probe", "parent"]
+    name: str = ""  # of the source that must come first, or of the feature whose model must be probed
     why: str = ""
     probe: ProbeSpec | None = None
 
@@ -82,6 +83,7 @@ class PlanRecord(msgspec.Struct, kw_only=True):
     max_skipped: float = 0.0
     known_roots: dict[str, str] = {}
     discarded: frozenset[str] = frozenset()
+    parents: list[ParentFeatures] = []
     jobs: dict[str, dict[str, JobSpec]] = {}  # a job's first feature -> its name -> the job
     fits: dict[str, FitSpec] = {}  # on this source, by the first feature that gets the centroids
     fit_sources: dict[str, str] = {}  # of all fits that its jobs wait for
@@ -119,6 +121,7 @@ class PlanRecord(msgspec.Struct, kw_only=True):
             features,
             self.known_roots,
             self.discarded,
+            ParentArrays(self.parents),
         )
         folders = {name: Path(folder) for name, folder in self.folders.items()}
         return Target(output / self.source, run_folder, manifest, policy, self.features, folders, self.on_gpu)

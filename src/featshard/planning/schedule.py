@@ -146,7 +146,9 @@ class Scheduler:
         computed, read, earlier = [name], set(), []
         for made in computed if task.action == "extract" else ():
             for other in plan.configs[made].common.inputs:
-                if other not in plan.tasks or shard in plan.put_off[other]:  # it gets no tar in this run
+                if other not in plan.tasks and plan.inherits_all(other, shard):
+                    read.add(other)
+                elif other not in plan.tasks or shard in plan.put_off[other]:  # it gets no tar in this run
                     computed += [other] * (other not in computed)
                 elif other not in read:
                     read.add(other)

@@ -11,6 +11,7 @@ import numpy as np
 from featshard.cache import upgrade
 from featshard.cache.catalog import CachedTar
 from featshard.cache.history import History
+from featshard.cache.parents import ParentArrays
 from featshard.cache.reuse import ReusePolicy
 from featshard.config import Config, FeatureConfig
 from featshard.config.selection import Selection
@@ -82,6 +83,16 @@ class SourcePlan:
     superseded: list[Path] = field(default_factory=list)  # staged files that no longer serve
     item_bytes: dict[str, float] = field(default_factory=dict)  # by recipe, in a tar that exists
     matched: list[str] = field(default_factory=list)  # see `Selection.matched`
+    parents: ParentArrays = field(default_factory=ParentArrays)
+    notes: list[str] = field(default_factory=list)  # on what is not taken from the parents
+
+    def inherited(self, feature: str, shard: int) -> int:
+        """Count the arrays that the source's parents have."""
+        counts = self.scan.inherited.get(shard, {})
+        return sum(count for parent, count in counts.items() if feature in self.parents.parents[parent].names)
+
+    def inherits_all(self, feature: str, shard: int) -> bool:
+        return self.inherited(feature, shard) == self.scan.sizes[shard]
 
     def stale(self, feature: str) -> dict[int, Task]:
         return self.tasks[feature] | self.put_off[feature]
@@ -97,7 +108,14 @@ def compare(
     needed = list(with_inputs(stored).values())
     check_audio, skip = found.stamps is not None, config.run.on_error == "skip"
     plan.policy = ReusePolicy(
-        config.output, found.source.root, check_audio, skip, needed, history.roots, history.discarded
+        config.output,
+        found.source.root,
+        check_audio,
+        skip,
+        needed,
+        history.roots,
+        history.discarded,
+        plan.parents,
     )
     if previous:
         before, now = previous.shards(), run_manifest(run_folder, plan.name)
@@ -156,6 +174,9 @@ class _Comparison:
                 task = Task("extract", "model not found")
             else:
                 task = self._task(feature, shard, list(tars.values()), new_recipe)
+            if feature and (inherited := plan.inherited(name, number)):
+                task.reused, task.same_items = inherited, False
+                task.action = "repack" if plan.inherits_all(name, number) else task.action
             (plan.tasks if is_selected else plan.put_off)[name][number] = task
             if is_selected and feature:
                 self._replace(name, tars.get(home))

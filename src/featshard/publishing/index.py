@@ -138,11 +138,20 @@ def publish(target: Target, features: Sequence[Feature], validation: Validation)
     validation.checksums = {name: file_digest(files / name) for name in (DATASET_FILE, MANIFEST_FILE)}
     write_json(files / VALIDATION_FILE, validation.sealed())
     fits.put_in_store(store, used := side_files.names_in(entries, ("centroids",)), scratch)
+    _copy_from_parents(target, entries, scratch)
     _copy_tokenizers(store, features, scratch)
     commit.commit(store, files)  # a later run may have taken over; it has then removed `scratch`
     fits.retire_others(store, used)
     for path in set(store.glob(tokenizers.PATTERN)) - {store / name for name in side_files.names_in(entries)}:
         path.unlink()
+
+
+def _copy_from_parents(target: Target, entries: Entries, scratch: Path) -> None:
+    """A repacked feature's centroids or tokenizer may lie nowhere else."""
+    for parent in (Path(one.store) for one in target.policy.parents.parents):
+        for name in set(side_files.lacking(target.store, entries)) - set(side_files.lacking(parent, entries)):
+            with (parent / name).open("rb") as original, atomic(target.store / name, scratch) as copy:
+                shutil.copyfileobj(original, copy)
 
 
 def _copy_tokenizers(store: Path, features: Sequence[Feature], scratch: Path) -> None:

@@ -16,7 +16,7 @@ def build(config: Config, threads: int = 1, *, may_fork: bool = False) -> None:
     """Bring the stores up to date, or raise FeatshardError."""
     life, succeeded = Lifecycle(config, Machine(cluster=False, cores=threads), dry=False), False
     try:
-        life.start()
+        life.start(lambda source: not config.parents(source))
         life.plan_now(life.selected)
         steps = _Steps(life, may_fork)
         for source in life.selected:
@@ -40,8 +40,12 @@ class _Steps:
             stages.publish_store(self._run, source, stages.validate_source(self._run, source))
 
     def _plan(self, source: str) -> PlanRecord:
+        for parent in self._life.config.parents(source):
+            self.build(parent)
         self._life.plan_now([source])
         while (plan := self._life.plans[source][-1]).waits:
+            for other in (wait.name for wait in plan.waits if wait.kind == "source"):
+                self._plan(other)
             self._run_all(plan, "c")
             for name in (wait.name for wait in plan.waits if wait.probe):
                 stages.fetch(self._run, source, name)

@@ -19,7 +19,7 @@ from featshard.format.staging import STATE_FOLDER
 from featshard.kmeans.fits import AtStart, Fits
 from featshard.planning import redo
 from featshard.planning.plan import Planner
-from featshard.planning.record import Machine, PlanRecord
+from featshard.planning.record import Machine, PlanRecord, Wait
 from featshard.planning.source_plan import SourcePlan
 from featshard.publishing import retention
 from featshard.runs import lock, planning, slurm_queue, tidy
@@ -74,11 +74,24 @@ class Lifecycle:
         return [source for source in self.config.sources if self.only.has_source(source)]
 
     def plan_now(self, sources: Sequence[str]) -> None:
-        """Plan their first round in this process. All their faults are reported before anything changes."""
-        planned, errors = [], []
-        for source in (source for source in sources if source not in self.plans):
+        """Plan their first round in this process. All their faults are reported before anything changes.
+
+        One that is made from another of them, which has work to do, is left for later.
+        """
+        planned: list[tuple[PlanRecord, SourcePlan | None]] = []
+        errors, unfinished = [], set()
+        for source in sorted(sources, key=lambda source: len(self.config.ancestry(source))):
+            if source in self.plans:
+                continue
+            unfinished.add(source)
+            if awaited := [parent for parent in self.config.parents(source) if parent in unfinished]:
+                waits = [Wait("parent", parent, f"{parent} is finished") for parent in awaited]
+                planned += [(planning.with_waits(PlanRecord(source=source, round=0), waits), None)] * self.dry
+                continue
             try:
                 planned.append(planning.plan_round(self.planner, self.machine, source))
+                if not ((record := planned[-1][0]).waits or record.jobs or record.to_publish):
+                    unfinished.remove(source)
             except FeatshardError as error:
                 errors.append(str(error))
         if errors:

@@ -59,9 +59,8 @@ def plan_round(
     try:
         plan = planner.plan(source, record.was_compared)
     except MustWait as waiting:
-        record.waits, record.features = waiting.waits, waiting.features
-        record.forecast = forecast.of_waiting(source, [wait.why for wait in waiting.waits])
-        return record, None
+        record.features = waiting.features
+        return with_waits(record, waiting.waits), None
     scheduler = Scheduler(plan, settings, history, machine)
     record.jobs = scheduler.jobs()
     record.fits = {
@@ -77,6 +76,7 @@ def plan_round(
     record.folders = {name: str(folder) for name, folder in plan.folders.items()}
     record.check_audio, record.skip = plan.policy.check_audio, plan.policy.skip
     record.known_roots = {tar: root for tar, root in history.roots.items() if root != plan.policy.here}
+    record.parents = list(plan.parents.parents)
     record.max_skipped, record.discarded = settings.run.max_skipped, frozenset(history.discarded)
     record.to_publish, record.held, record.matched = plan.to_publish, plan.held, plan.matched
     record.is_whole, record.sizes = not any(plan.put_off.values()), plan.scan.sizes
@@ -92,6 +92,11 @@ def plan_round(
     )
     record.forecast = forecast.of_source(plan, record, settings, history, scheduler)
     return record, plan
+
+
+def with_waits(record: PlanRecord, waits: list[Wait]) -> PlanRecord:
+    record.waits, record.forecast = waits, forecast.of_waiting(record.source, [wait.why for wait in waits])
+    return record
 
 
 def _changes(plan: SourcePlan) -> Changes:

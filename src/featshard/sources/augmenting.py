@@ -9,7 +9,16 @@ from msgspec import structs
 
 from featshard import audio
 from featshard.errors import FeatshardError, plural
-from featshard.items import Augmentation, Item, Origin, Part, is_augmented, recordings_of, with_origin
+from featshard.items import (
+    Augmentation,
+    Item,
+    Origin,
+    Part,
+    detached,
+    is_augmented,
+    recordings_of,
+    with_origin,
+)
 from featshard.sources import dispatch
 from featshard.sources.archives.gzip_indexes import GzipIndexes
 from featshard.sources.report import Corpus, Located, Report
@@ -60,7 +69,7 @@ def _copy(
         drawn = structs.replace(drawn, noise=noise, noise_start=start, snr=snr)
         columns |= {"noise": noise.id, "noise_start": start, "snr": snr}
     extra = (item.extra or {}) | {COLUMN_PREFIX + name: value for name, value in columns.items()}
-    return with_origin(structs.replace(item, id=copy_id, extra=extra), augmentation=drawn)
+    return with_origin(structs.replace(detached(item), id=copy_id, extra=extra), augmentation=drawn)
 
 
 def _numbers(key: str, count: int) -> np.ndarray:

@@ -34,11 +34,16 @@ def matches(top: Path, pattern: str) -> Iterator[Path]:
         yield from (top / name for name in sorted(names, key=_order))
 
 
+def any_match(top: Path, pattern: str) -> Path | None:
+    found = glob.iglob(_RANGE.sub(r"\1", pattern), root_dir=top, recursive=True)  # noqa: PTH207
+    return next((top / name for name in found), None)
+
+
 def leads_somewhere(path: Path) -> bool:
     """Say whether a path is there, has a match, or goes into an archive that is there."""
     top, pattern = split(str(path))
     if pattern:
-        return any(glob.iglob(_RANGE.sub(r"\1", pattern), root_dir=top, recursive=True))  # noqa: PTH207
+        return any_match(top, pattern) is not None
     return path.exists() or any(is_archive(parent.name) and parent.is_file() for parent in path.parents)
 
 

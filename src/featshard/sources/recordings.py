@@ -35,16 +35,19 @@ def recording_of(item: Item, root: str) -> str:
     return original_id(media_stem(path) or path)
 
 
+def name(item: Item, root: str) -> None:
+    """Fix an item's recording while its path is the format's own, which other paths do not change."""
+    item.extra = (item.extra or {}) | {_COLUMN: recording_of(item, root)}
+
+
 def named(items: Iterator[Located], root: str) -> Iterator[Located]:
-    """Fix each item's recording while its path is the format's own, which other paths do not change."""
     for located in items:
-        item = located[0]
-        item.extra = (item.extra or {}) | {_COLUMN: recording_of(item, root)}
+        name(located[0], root)
         yield located
 
 
 def unnamed(items: Iterator[Located]) -> Iterator[Located]:
     for located in items:
         item = located[0]
-        item.extra = {name: value for name, value in (item.extra or {}).items() if name != _COLUMN} or None
+        item.extra = {key: value for key, value in (item.extra or {}).items() if key != _COLUMN} or None
         yield located

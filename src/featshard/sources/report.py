@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from featshard.errors import SHOWN_PROBLEMS, FeatshardError, ItemError, Problems
+from featshard.format.account import ParentSize
 from featshard.items import Item
 
 Located = tuple[Item, str, int]  # an item, with the file and line that describe it (0: no line)
@@ -40,6 +41,9 @@ class Report:
     cuts_at_marks: bool = False
     durations_cut: bool = False  # as the format says
     channels: int | None = None  # that `channel: all` keeps apart
+    parents: list[ParentSize] = field(default_factory=list)  # the stores that the source is made from
+    remarks: list[str] = field(default_factory=list)  # see `Account.remarks`
+    stored_audio: dict[str, int] = field(default_factory=dict)  # their tars that are read, with stamps
     _topics: set[str] = field(default_factory=set)
     _shared: dict[object, Any] = field(default_factory=dict)
 

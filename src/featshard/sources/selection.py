@@ -23,7 +23,7 @@ from featshard.sources.recordings import original_id, recording_of
 from featshard.sources.report import Located, Report
 from featshard.sources.settings import PortionSettings
 
-_STANDARD = ("id", "text", "speaker", "duration", "start", "channel", "recording")
+STANDARD_COLUMNS = ("id", "text", "speaker", "duration", "start", "channel", "recording")
 # YAML reads the language `no` as false, and a table holds truth as text.
 _TRUTHS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
 Test = Callable[[Any], bool]
@@ -34,9 +34,9 @@ def portion(
 ) -> Iterator[Located]:
     """Keep the items whose value hashes into the range. Stores rely on this hash: it must never change."""
     low, high = (round(bound * 2**64) for bound in settings.bounds)
-    by, known, has_value, located = settings.by, set(_STANDARD), False, None
+    by, known, has_value, located = settings.by, set(STANDARD_COLUMNS), False, None
     for located in items:
-        value = _as_text(_value(item := located[0], by, root, report))
+        value = as_text(value_of(item := located[0], by, root, report))
         has_value = has_value or bool(value)
         if not value:
             known.update(item.extra or ())
@@ -60,7 +60,7 @@ def matching(
     lists: list[_ValuesInFile] = []
     tests = {name: _test(wanted, lists, report) for name, wanted in where.items()}
     alike = {name: {_loosely(str(choice)) for choice in _choices(wanted)} for name, wanted in where.items()}
-    unseen, known, located = set(where), set(_STANDARD), None
+    unseen, known, located = set(where), set(STANDARD_COLUMNS), None
     for located in items:
         item, cause = located[0], None
         if unseen and item.extra:
@@ -68,7 +68,7 @@ def matching(
         for name, passes in tests.items():
             if cause and name not in unseen and not lists:
                 continue
-            value = _value(item, name, root, report)
+            value = value_of(item, name, root, report)
             if value is not None:
                 unseen.discard(name)
             elif name == "duration":
@@ -122,11 +122,13 @@ def _is_standard(column: str, name: str, report: Report) -> bool:
     return name == column or name in report.taken.get(column, ())
 
 
-def _value(item: Item, name: str, root: str, report: Report) -> Any:
+def value_of(item: Item, name: str, root: str, report: Report) -> Any:
     if item.extra and name in item.extra:
         return item.extra[name]
     column = (
-        name if name in _STANDARD else next((c for c in _STANDARD if _is_standard(c, name, report)), None)
+        name
+        if name in STANDARD_COLUMNS
+        else next((c for c in STANDARD_COLUMNS if _is_standard(c, name, report)), None)
     )
     if column == "duration":
         return None if "\0" in item.audio else audio.estimate_duration(item, root)
@@ -135,7 +137,7 @@ def _value(item: Item, name: str, root: str, report: Report) -> Any:
     return getattr(item, column) if column else None
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Spell a value in one way, whether JSON, Parquet or a table held it."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     return "" if value is None else unicodedata.normalize("NFC", str(value))
@@ -191,12 +193,12 @@ class _ValuesInFile:
             way_out = suggest_path(path, "Give a text file with one value on each line.")
             raise FeatshardError(f"`in_file` is {path}, which is not a file. {way_out}")
         self._path, self._report = path, report
-        hashes = np.fromiter((hash(_as_text(line)) for _, line in text.lines(path, report)), np.int64)
+        hashes = np.fromiter((hash(as_text(line)) for _, line in text.lines(path, report)), np.int64)
         self._hashes = array("q", np.unique(hashes).tobytes())
         self._is_met = bytearray(len(self._hashes))
 
     def _place(self, value: Any) -> int | None:
-        place = bisect.bisect_left(self._hashes, key := hash(_as_text(value)))
+        place = bisect.bisect_left(self._hashes, key := hash(as_text(value)))
         return place if place < len(self._hashes) and self._hashes[place] == key else None
 
     def has(self, value: Any) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, structs, to_builtins
+from msgspec import Meta, field, structs, to_builtins
 
 from featshard.errors import FeatshardError
 from featshard.items import MAX_ITEM_SECONDS
@@ -16,14 +16,29 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class SegmentSettings(Settings, frozen=True, kw_only=True):
-    by: Literal["sidecar", "time"]
+    by: Literal["sidecar", "time", "vad"] | None = None
+    at: Text | None = None  # a feature of time marks, in the stores that the source is made from
     max: Annotated[float, Meta(ge=0.1, le=MAX_ITEM_SECONDS)] | None = None
     path: Text | None = None  # where the sidecars lie, from the source's folder
     tier: Text | None = None  # of a TextGrid
+    pause: Annotated[float, Meta(ge=0, le=MAX_ITEM_SECONDS)] | None = None  # seconds that end a piece
+    pad: Annotated[float, Meta(ge=0, le=60)] | None = None
 
     def __post_init__(self) -> None:
-        if self.by == "time" and (self.path or self.tier):
+        if not (self.by or self.at):
+            raise ValueError(
+                "`by` is missing; give sidecar, time or vad, or name a feature of marks with `at`"
+            )
+        if self.by and self.at:
+            raise ValueError("it has both `by` and `at`; remove one")
+        if self.by != "sidecar" and (self.path or self.tier):
             raise ValueError("`path` and `tier` go with `by: sidecar`")
+        if self.by in ("sidecar", "time") and (self.pause, self.pad) != (None, None):
+            raise ValueError("`pause` and `pad` go with `at` or `by: vad`")
+
+    @property
+    def longest(self) -> float:
+        return self.max or (MAX_ITEM_SECONDS if self.by == "sidecar" else 30.0)
 
 
 class PortionSettings(Settings, frozen=True, kw_only=True):
@@ -79,7 +94,11 @@ class AugmentSettings(Settings, frozen=True, kw_only=True):
 
 
 class SourceSettings(Settings, frozen=True, kw_only=True):
-    path: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
+    path: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
+    made_from: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = field(
+        default=None, name="from"
+    )
+    prefix: str | tuple[str, ...] = ()  # of the ids: one for each store that the source is made from
     root: str | None = None
     after: Text | tuple[Text, ...] = ()  # files that other rules of the workflow make before it is read
     format: str | None = None
@@ -91,7 +110,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=2**62)] | None = None
     shuffle: bool | Annotated[int, Meta(ge=0, le=2**62)] = False  # a seed; `true` stands for 0
     speeds: Annotated[tuple[Annotated[float, Meta(ge=0.25, le=4)], ...], Meta(min_length=1)] = (1.0,)
-    features: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # None: all of the config
+    features: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # see `stored_features`
     encoding: str | None = None
     where: dict[str, Any] = {}  # noqa: RUF012
     portion: Annotated[float, Meta(gt=0, le=1)] | PortionSettings | None = None
@@ -101,6 +120,14 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     augment: AugmentSettings | None = None
 
     def __post_init__(self) -> None:
+        if self.path is None and self.made_from is None:
+            raise ValueError("`path` is missing; add it, or name another source with `from`")
+        if self.path and self.made_from:
+            raise ValueError(
+                "it has both `path` and `from`; make a source of that path, and list it in `from`"
+            )
+        if len(set(self.parents)) < len(self.parents):
+            raise ValueError("`from` names a source twice; remove one")
         if any(re.match(r"[a-z][a-z0-9+]+://", path) for path in self.paths):
             raise ValueError("`path` is a URL, but a source is read from a disk. Download or mount it first")
         _check_columns(self.columns)
@@ -115,7 +142,24 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return (self.path,) if isinstance(self.path, str) else self.path
+        return (self.path,) if isinstance(self.path, str) else self.path or ()
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return (self.made_from,) if isinstance(self.made_from, str) else self.made_from or ()
+
+    @property
+    def changes_audio(self) -> bool:
+        changes = (self.segments, self.augment, self.trim, self.loudness, self.channel)
+        return self.speeds != (1.0,) or any(change is not None for change in changes)
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """The columns that its keys name, each with one such key."""
+        named = {name: f"columns.{own}" for own, name in self.columns.items() if name}
+        if portion := self.portion_settings:
+            named[portion.by] = "portion.by"
+        return named | dict.fromkeys(self.where, "where")
 
     @property
     def portion_settings(self) -> PortionSettings | None:
@@ -146,7 +190,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
         paths = tuple(map(change, self.paths))
         return structs.replace(
             self,
-            path=paths[0] if len(paths) == 1 else paths,
+            path=paths[0] if len(paths) == 1 else paths or None,
             root=None if self.root is None else change(self.root),
             after=tuple(map(change, self.awaited)),
             augment=self.augment and self.augment.with_paths(change),

@@ -43,11 +43,12 @@ def apply(items: Iterator[Located], root: str, source: SourceSettings, report: R
 
 
 def _conditioned(items: Iterator[Located], source: SourceSettings, report: Report) -> Iterator[Located]:
+    asked = {key: value for key in ("trim", "loudness") if (value := getattr(source, key)) is not None}
     for item, file, line in items:
         for name in ("supervisions", "sources") if source.trim and item.extra else ():
             if item.extra and name in item.extra:
                 report.note(f"the times in the column `{name}` count from before `trim`")
-        yield with_origin(item, trim=source.trim, loudness=source.loudness), file, line
+        yield with_origin(item, **asked), file, line
 
 
 def _with_all_channels(items: Iterator[Located], root: str, report: Report) -> Iterator[Located]:

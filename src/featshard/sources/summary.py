@@ -87,6 +87,9 @@ class Summarizer:
             dict(report.filtered),
             is_partial=self.items == (source.limit or 0) * source.items_per_original,
         )
+        if report.parents:  # their own plans have warned of what looks misread
+            account.parents, account.remarks, account.warnings = report.parents, report.remarks, report.notes
+            return account
         self._compare(sample)
         account.warnings = [
             *report.notes,

@@ -182,7 +182,11 @@ class Rules:
         for parent in self._life.config.parents(source):
             assert self._session
             self._session.waiting.setdefault(parent, [])
-            found |= dict.fromkeys(self._wanted(parent), f"{parent} is finished")
+            try:
+                found |= dict.fromkeys(self._wanted(parent), f"{parent} is finished")
+            except IncompleteCheckpointException:  # the parent waits too
+                self._session.waiting[source] = [f"{parent} is finished"]
+                raise
         return found
 
     def _made_by_rules(self, source: str) -> list[str]:

@@ -24,11 +24,11 @@ class GzipIndexes:
         """List a gzipped tar, and make its middle reachable. Only a new one is inflated for that."""
         key = gzipped.content_key(str(path))
         if known := self._get(key) or (self.previous and self.previous.catalog(key)):
-            self._add(known)
+            self.add(known)
             return msgspec.msgpack.decode(zlib.decompress(known.listing), type=tars.TarListing)
         found = tars.listing(path, path.stat().st_size)
         if found.size > gzipped.SPACING:
-            self._add(
+            self.add(
                 Catalog(key, gzipped.make_index(str(path)), zlib.compress(msgspec.msgpack.encode(found), 1))
             )
         return found
@@ -36,7 +36,7 @@ class GzipIndexes:
     def __iter__(self) -> Iterator[Catalog]:
         return filter(None, map(self._get, self.keys))
 
-    def _add(self, index: Catalog) -> None:
+    def add(self, index: Catalog) -> None:
         with self._lock:
             if self._database is None:
                 self._database = sqlite3.connect("", check_same_thread=False)

@@ -22,7 +22,6 @@ from featshard.sources.settings import SegmentSettings
 from featshard.timemarks import Interval
 from featshard.timemarks.nist import CHANNELS
 
-DEFAULT_PIECE = 30.0  # seconds
 _WARNINGS = {
     "split": "longer than `segments.max`, so each was split, and its pieces have no text",
     "overlong": "past the end of the audio, and so cut short there",
@@ -36,9 +35,7 @@ def cut(
     sidecars = Sidecars(path, settings, report) if settings.by == "sidecar" else None
     for item, file, line in items:
         try:
-            origin = item.origin
-            if item.sources or (origin and (origin.averaged or origin.effects or origin.augmentation)):
-                raise ItemError("it is mixed or transformed, which `segments` cannot cut")
+            require_plain(item)
             if sidecars:
                 yield from cutter.at_marks(item, sidecars)
             else:
@@ -50,6 +47,21 @@ def cut(
     for kind, count in cutter.counts.items():
         report.note(
             f"{plural(count, 'segment')} {'was' if count == 1 else 'were'} {_WARNINGS[kind]}", topic=kind
+        )
+
+
+def is_transformed(item: Item) -> bool:
+    """Say whether the item's time is not simply that of one file."""
+    origin = item.origin or Origin()
+    changes = (item.sources, origin.averaged, origin.effects, origin.augmentation, origin.trim)
+    return item.speed != 1 or any(changes)
+
+
+def require_plain(item: Item) -> None:
+    if is_transformed(item):
+        raise ItemError(
+            "it is mixed or transformed, which `segments` cannot cut. "
+            "Store it with the `audio` extractor, and cut in a source made `from` that one"
         )
 
 
@@ -70,7 +82,7 @@ class _Cutter:
             first, end = item.origin.samples
             count = end and end - first
         count = min(count or total, total - first)
-        most = self._settings.max or DEFAULT_PIECE
+        most = self._settings.longest
         if count <= most * rate:
             return [item]
         return list(self._pieces(item, first, count, rate, most))
@@ -110,7 +122,7 @@ class _Cutter:
         described = structs.replace(
             item, text=mark.text, speaker=mark.speaker or item.speaker, channel=channel, extra=extra or None
         )
-        seconds, most = round(mark.end - mark.start, 9), self._settings.max or MAX_ITEM_SECONDS
+        seconds, most = round(mark.end - mark.start, 9), self._settings.longest
         if seconds <= most:
             yield _piece(described, mark.start, seconds)
         else:
@@ -155,11 +167,16 @@ class _Cutter:
 
 
 def _piece(item: Item, start: float, duration: float) -> Item:
-    origin = item.origin and structs.replace(item.origin, stated=None, samples=None)
     return structs.replace(
         item,
         id=item.id + ids.span(start, duration),
         start=start,
         duration=duration,
-        origin=None if origin == Origin() else origin,
+        origin=origin_with(item.origin, stated=None, samples=None),
     )
+
+
+def origin_with(origin: Origin | None, **fields: None) -> Origin | None:
+    """Return an origin with some fields cleared, or None if that leaves nothing."""
+    cleared = origin and structs.replace(origin, **fields)
+    return None if cleared == Origin() else cleared
