@@ -72,6 +72,21 @@ def test_an_old_snakemake_is_told_the_version_that_is_needed(project):
     assert "9.27" in project.run(ok=False).text
 
 
+@pytest.mark.parametrize(
+    ("defaults", "asked"),
+    [
+        ([], 8000),
+        (["slurm_partition=cpu"], 8000),
+        (["mem_mb=300*attempt"], 300),
+        (["mem=5*attempt*100"], 500),
+    ],
+)
+def test_the_rules_ask_for_memory_only_where_the_profile_does_not(project, defaults, asked):
+    flags = ["--default-resources", *defaults] if defaults else []
+    text = project.add(1).run("-n", "--verbose", "--executor", "slurm", "--jobs", "2", *flags).text
+    assert f"mem_mb={asked}," in text.partition("rule extract:")[2].partition("\n\n")[0]
+
+
 @pytest.mark.parametrize("name", ["it's $x", "run%j", "back\\slash"])
 def test_a_working_folder_that_slurm_would_expand_is_named(tmp_path, monkeypatch, name):
     (tmp_path / name).mkdir()

@@ -45,7 +45,7 @@ def test_the_example_is_planned_run_and_then_finished(checkout, tmp_path):
     assert (store["2-10-0004"]["text"], store["2-10-0004"]["speaker"]) == ("GOOD MORNING", "2")
     megabytes, files = re.search(r"about ([\d.]+) MB .*; (\d+) files", plan).groups()
     assert float(megabytes) * 1e6 == pytest.approx(store.info["features"]["fbank"]["bytes"], rel=0.05)
-    assert int(files) == len(contents(store.path))
+    assert int(files) == len(contents(store.path)) + 1  # example.done
     assert "Nothing to be done" in checkout("--cores", "2")
     assert sum(map(len, contents(EXAMPLE).values())) < 1.5e6
 
@@ -78,6 +78,8 @@ def test_the_workflow_runs_as_the_catalog_deploys_it(project):
     done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
     assert (done.returncode, "Read it in Python" in done.stderr) == (0, True), done.stderr
     assert len(project.open()) == 2
+    (record,) = project.folder.glob(".snakemake/metadata/*")  # Snakemake's own, of train.done
+    record.unlink()
     assert_tidy(project)
 
 

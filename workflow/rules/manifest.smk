@@ -12,6 +12,8 @@ checkpoint manifest:
     localrule: ask.on_submitting_host
     resources:
         **ask.resources("manifest"),
+    conda:
+        ask.planning_environment
     script:
         "../scripts/manifest.py"
 
@@ -27,5 +29,7 @@ checkpoint replan:
     localrule: ask.on_submitting_host
     resources:
         **ask.resources("replan"),
+    conda:
+        ask.planning_environment
     script:
         "../scripts/manifest.py"

@@ -6,6 +6,7 @@ warning and returns what stock Snakemake would do. docs/architecture.md says why
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 import threading
@@ -115,18 +116,19 @@ def mode(workflow: Workflow, *, while_parsing: bool = False) -> Mode:
 def profile_resources(workflow: Workflow, rule: str) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """Return the default resources, None where no job is submitted, and those set for this rule."""
     settings = workflow.resource_settings
-    defaults = settings.default_resources
     given = settings.overwrite_resources.get(workflow.modifier.modify_rulename(rule), {})
+    own = {name: getattr(value, "_value", value) for name, value in given.items()}
+    if settings.nodes is None:
+        return None, own
+    defaults = settings.default_resources or {}
+    stock = getattr(defaults, "DEFAULTS", {}).get("full", {}).values()
+    return {name: value for name, value in defaults.items() if _formula(value) not in stock}, own
 
-    def plain(resources: Any) -> dict[str, Any]:
-        return {name: getattr(value, "_value", value) for name, value in resources.items()}
 
-    if defaults is None or settings.nodes is None:
-        return None, plain(given)
-    stock = type(defaults).DEFAULTS["full"] if hasattr(type(defaults), "DEFAULTS") else {}
-    return {
-        name: value for name, value in defaults.items() if getattr(value, "raw", value) != stock.get(name)
-    }, plain(given)
+def _formula(resource: Any) -> str | None:
+    """Snakemake adds its own guesses to a profile's defaults, and only their text tells them apart."""
+    evaluate = getattr(resource, "_evaluator", None)
+    return inspect.getclosurevars(inspect.unwrap(evaluate)).nonlocals.get("value") if evaluate else None
 
 
 @_or_stock(lambda: True, "every source waits for a checkpoint")

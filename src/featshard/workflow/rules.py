@@ -268,6 +268,9 @@ class Rules:
     def fit_threads(self, wildcards: Wildcards) -> int:
         return self._fit(wildcards).threads
 
+    def planning_environment(self, wildcards: Wildcards) -> None:
+        """None of its own: every plan is made by the Python that runs Snakemake, as those at the start are."""
+
     def job_environment(self, wildcards: Wildcards) -> str:
         return _environment(self._plan(wildcards), self._job(wildcards).features)
 
