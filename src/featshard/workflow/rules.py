@@ -269,7 +269,7 @@ class Rules:
         return self._fit(wildcards).threads
 
     def planning_environment(self, wildcards: Wildcards) -> None:
-        """None of its own: every plan is made by the Python that runs Snakemake, as those at the start are."""
+        """None of its own: the Python that runs Snakemake makes every plan, as it does at the start."""
 
     def job_environment(self, wildcards: Wildcards) -> str:
         return _environment(self._plan(wildcards), self._job(wildcards).features)
