@@ -10,6 +10,7 @@ _WAVEFORM = _ENCODER | {"conv_dim": (16,) * 7, "num_conv_pos_embedding_groups": 
 _WHISPER = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
 _PARAKEET = _ENCODER | {"num_key_value_heads": 2, "subsampling_conv_channels": 8}
 _LANGUAGE = _ENCODER | {"num_key_value_heads": 2, "vocab_size": 64}
+_CLAP = {"depths": [1] * 4, "num_attention_heads": [1] * 4, "patch_embeds_hidden_size": 4, "hidden_size": 32}
 _XCODEC2 = _ENCODER | {
     "num_key_value_heads": 2,
     "head_dim": 16,
@@ -60,6 +61,16 @@ MODELS = {
         tf.Qwen2AudioConfig(audio_config=_WHISPER | {"max_source_positions": 200}, text_config=_LANGUAGE),
         _whisper_front_end(),
     ),
+    "ast": lambda: (
+        tf.ASTModel,
+        tf.ASTConfig(**_ENCODER, max_length=200),
+        tf.ASTFeatureExtractor(max_length=200),
+    ),
+    "clap": lambda: (
+        tf.ClapModel,
+        tf.ClapConfig(text_config=_ENCODER | {"vocab_size": 8}, audio_config=_CLAP, projection_dim=8),
+        tf.ClapFeatureExtractor(max_length_s=2, truncation="rand_trunc"),
+    ),
     "xcodec": lambda: (
         tf.XcodecModel,
         tf.XcodecConfig(**_xcodec([8, 5, 4, 2])),
@@ -87,7 +98,7 @@ MODELS = {
     ),
 }
 ENCODERS = ["data2vec-audio", "wav2vec2-conformer", "unispeech-sat", "parakeet", "qwen2-audio"]
-CODECS = [name for name in MODELS if name not in ENCODERS]
+CODECS = [name for name in MODELS if name not in (*ENCODERS, "ast", "clap")]
 
 
 def _draw_codebooks(model, front_end):

@@ -132,6 +132,22 @@ def test_layers_pooling_and_logits(saved):
             assert_same(array, reference(wave))
 
 
+@pytest.mark.parametrize("name", ["ast", "clap"])
+@torch.inference_mode()
+def test_an_output_of_one_shape_is_pooled_and_no_audio_is_dropped(saved, name):
+    with pytest.raises(FeatshardError, match="pooling: mean"):
+        engine_of(saved(name))
+    extractor, waves = engine_of(saved(name), pooling="mean").extractor, uneven_batch()
+    model, front_end = stock(saved(name))
+    for wave, vector in zip(waves, extractor(waves), strict=True):
+        output = getattr(model, "audio_model", model)(**inputs_of(front_end, wave))
+        expected = output.pooler_output if name == "clap" else output.last_hidden_state.mean(1)
+        assert_same(vector, expected[0].numpy())
+    extractor.check(np.zeros(2 * front_end.sampling_rate))
+    with pytest.raises(ItemError, match="would drop the rest"):
+        extractor.check(np.zeros(round(2.05 * front_end.sampling_rate)))
+
+
 def test_audio_longer_than_a_fixed_window_is_not_cut(saved):
     folder, wave = saved("qwen2-audio"), speech(9.3)
     pieces = [alone(folder, wave[first : first + 64_000]) for first in range(0, len(wave), 64_000)]

@@ -63,7 +63,7 @@ def test_sentencepiece_ids_and_the_stores_copy(project):
     store = featshard.open(project.folder / "elsewhere")
     tokenizer = store.tokenizer("framed")
     assert (len(tokenizer), tokenizer.decode(store[0]["framed"])) == (50, TEXTS[0])
-    assert store.extractor("ids")("the little boats").tolist() == own.encode("the little boats")
+    assert store.extractor("ids")("left at five").tolist() == own.encode("left at five")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """Models in Hugging Face's cache, with no network."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import huggingface_hub
 import pytest
 import references
 from helpers import relative_error
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, errors
 
 from featshard.features import hub
 
@@ -56,3 +59,26 @@ def test_a_file_that_decides_the_values_is_not_taken_for_absent(tiny, cached, mo
         online.setattr(HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
         hub.resolve(name, None)
     assert hub.resolve(name, None).revision == COMMIT
+
+
+def test_all_of_a_tokenizers_files_are_fetched(tiny, cached, monkeypatch):
+    model = hub.resolve(cached(tiny("bert"), "tokenizer*"), None)
+    wanted = [
+        "added_tokens.json",
+        "bpe.codes",
+        "special_tokens_map.json",
+        "tokenizer_config.json",
+        "vocab.txt",
+    ]
+    files = [SimpleNamespace(rfilename=file) for file in (*wanted, "model.safetensors", "tf_model.h5")]
+    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download := mock.Mock(return_value=Path()))
+    hub.fetch(model, tokenizer=True)
+    assert [call.args[1] for call in download.call_args_list] == wanted
+
+
+def test_a_gated_model_says_how_to_get_in(monkeypatch):
+    refusal = errors.GatedRepoError("403", response=mock.Mock(headers={}))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=refusal))
+    with pytest.raises(hub.ModelUnreachable, match=r"is gated. Accept its terms.*hf auth login"):
+        hub.resolve("lab/model", None)

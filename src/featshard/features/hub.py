@@ -73,7 +73,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
             unreachable = unreachable or error
     raise unreachable or FeatshardError(
         f"the model {name} has no config.json, so transformers cannot load it. "
-        "Wrap the model's own package in a class: docs/extractors.md#other-models."
+        "Wrap the model's own package in a class: docs/models.md#other-models."
     )
 
 

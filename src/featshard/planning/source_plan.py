@@ -171,7 +171,7 @@ class _Comparison:
                 plan.to_redo.setdefault(key, set()).add(number)
                 task = Task("extract", _REDO, afresh=True)
             elif feature is None:
-                task = Task("extract", "model not found")
+                task = Task("extract", "model not known yet")
             else:
                 task = self._task(feature, shard, list(tars.values()), new_recipe)
             if feature and (inherited := plan.inherited(name, number)):

@@ -70,7 +70,7 @@ def load_config(folder: Path, own_code: bool = False) -> Any:
             "`trust_remote_code: true`. Read that code first."
             if "auto_map" in stated
             else f"transformers {transformers.__version__} has no model of type {kind}, as in {folder}. "
-            "Update it, or wrap the model's own package in a class: docs/extractors.md#other-models."
+            "Update it, or wrap the model's own package in a class: docs/models.md#other-models."
         )
     return _load("AutoConfig", "config", folder, own_code)
 
@@ -111,7 +111,8 @@ class Unchecked(NamedTuple):
         if any(".lora_" in key for key in self.report["unexpected_keys"]):
             raise FeatshardError(f"{self.folder} holds LoRA weights. Merge them with `{HOW_TO_MERGE}`.")
         # transformers would fill these with random values.
-        if missing := [key for key in matter(self.report["missing_keys"]) if key.startswith(within)]:
+        unfilled = [*self.report["missing_keys"], *(key for key, *_ in self.report["mismatched_keys"])]
+        if missing := [key for key in matter(unfilled) if key.startswith(within)]:
             raise FeatshardError(
                 f"the model in {self.folder} lacks {len(missing)} weights, such as {missing[0]}."
             )
@@ -120,7 +121,7 @@ class Unchecked(NamedTuple):
                 f"the model in {self.folder} has {len(extra)} weights that {type(module).__name__} of "
                 f"transformers {import_transformers().__version__} would leave unused, such as {extra[0]}. "
                 "Its values would not be the model's. Check its config.json, or wrap the code that it was "
-                "trained with in a class: docs/extractors.md#other-models."
+                "trained with in a class: docs/models.md#other-models."
             )
         return module.eval().requires_grad_(False)
 

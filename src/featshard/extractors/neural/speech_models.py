@@ -30,6 +30,7 @@ class Family(Network):
     cpu_batch_seconds = 30.0
     pads_itself = False
     min_samples = 1  # beside what one frame needs
+    longest: int | None = None  # samples, of a model whose output does not lie in time
     code: str | None = None  # a digest of the model's own, if that runs
 
     def __init__(self, checkpoint: Checkpoint, normalize: bool, adapter: str | None) -> None:

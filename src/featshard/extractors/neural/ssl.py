@@ -65,6 +65,11 @@ class Ssl(Pretrained):
         self.warnings, self.notes, hop, clock = family.warnings, family.notes, family.hop, family.clock
         if clock.offset is None and (settings.window_seconds or settings.align):
             raise FeatshardError(f"{settings.model} {NO_RULE}. Remove `window_seconds` and `align`.")
+        if family.longest and (settings.pooling == "none" or settings.window_seconds or settings.align):
+            raise FeatshardError(
+                f"the output of {settings.model} has one shape for any audio, so it has no frames in time. "
+                "Set `pooling: mean` for one vector, with no `window_seconds` or `align`."
+            )
         if settings.align:
             if 0 < (clock.offset or 0) < hop // 2:
                 raise FeatshardError(
@@ -88,6 +93,13 @@ class Ssl(Pretrained):
         self._windows.seconds_at_once = min(self._windows.seconds_at_once, self.resources.gpu_batch_seconds)
         fewest = hop // 2 if settings.align else family.field * family.is_native
         self.input = self._windows.input(max(fewest, family.min_samples), family.max_seconds)
+        if family.longest:
+            way_out = "its model would drop the rest, so cut the item into segments"
+            self.input = structs.replace(
+                self.input, max_seconds=family.longest / family.rate, too_long=way_out
+            )
+        elif clock.offset is None:
+            self.input = structs.replace(self.input, too_long="cut the item into segments")
         self._clock, self.fingerprint = clock, family.code
         is_pooled = settings.pooling != "none"
         self.output = Output(frame_shape=shape, framed=not is_pooled, clock=None if is_pooled else clock)

@@ -74,6 +74,10 @@ class Batched:
         layers = [
             time_first(outputs[at], one.axis) for at, one in zip(self._places, self._frames, strict=True)
         ]
+        if self._probe.longest:
+            layers = [layer.float().mean(2)[:, None] for layer in layers]
+        if len(layers[0]) != len(waves):
+            raise ValueError(f"the model gave {len(layers[0])} results for {len(waves)} items")
         return [
             [
                 layer[item, : self._count(len(wave), frames, layer.shape[1], is_padded)]

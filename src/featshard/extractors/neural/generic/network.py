@@ -31,7 +31,7 @@ _CODEC_FRAME_RATE = 50  # of the speech encoder that many codecs hold
 _BATCHING = {
     "padded": "in padded batches, which change none of its values",
     "equal": "items together only if their lengths are equal, since padding could change its values",
-    "alone": "one item at a time, since a batch changes its values",
+    "alone": "one item at a time, since a batch could change its values",
 }
 log = logging.getLogger("featshard")
 
@@ -76,6 +76,7 @@ class Generic(Family):
         self.pads_itself = (frames.offset or 0) > 0
         frame_rate = max(self.rate / frames.hop, _CODEC_FRAME_RATE * (self._request.task == "tokens"))
         self.max_seconds = math.inf if self.probe.window else _MOST_FRAMES / frame_rate
+        self.longest = self.probe.longest
 
     def choose_layers(self, setting: layer_setting.Layers) -> list[int]:
         if setting is not None and self.depth < 0:
@@ -97,6 +98,7 @@ class Generic(Family):
 
     def test_batch(self) -> list[np.ndarray]:
         sizes = (2 * self.rate,) if self.probe.window else (2 * self.rate, 2 * self.rate - 1999)
+        sizes = tuple(min(size, self.probe.longest or size) for size in sizes)
         return [np.resize(speech_sample()[9000 * n :], size) for n, size in enumerate(sizes)]
 
     def load(self, ops: "Plain", layers: Sequence[int]) -> Model:

@@ -24,6 +24,7 @@ from featshard.extractors.neural.network import speech_sample
 Count = Callable[[int], int]  # from samples to frames
 # Relative L2 of each frame, in a batch and alone. Rounding stays under it, and padding does not.
 _SAME = 2e-4
+_LONGEST_SECONDS = 60  # that a model with an output of one shape is tried on
 log = logging.getLogger("featshard")
 
 
@@ -101,11 +102,15 @@ def _measured(call: Driver, part: Part, request: Request) -> Probe:
         shapes(short)
     except _Undrivable:  # it may take no `output_hidden_states`
         hidden = False
-    window = None
-    if shapes(short)[-1] == shapes(long)[-1]:
-        if not (window := getattr(call.processor, "n_samples", None)):
-            raise _Undrivable(f"its output has the shape {shapes(short)[-1]} for any length of audio")
-        found = [_in_window(call, shape, window) for shape in shapes(short)]
+    window = longest = None
+    if (shape := shapes(short)[-1]) == shapes(long)[-1]:
+        if window := getattr(call.processor, "n_samples", None):
+            found = [_in_window(call, shape, window) for shape in shapes(short)]
+        elif request.task == "states" and len(shape) > 2:
+            longest, axis = _most_samples(call), 2 if len(shape) == 3 else 1  # as images have their channels
+            found = [Frames(shape[axis], axis, longest, longest - 1)]
+        else:
+            raise _Undrivable(f"its output has the shape {shape} for any length of audio")
     else:
         found = [_growing(shapes, place, short, long) for place in range(len(shapes(short)))]
     if (last := found[-1]) is None:
@@ -120,10 +125,28 @@ def _measured(call: Driver, part: Part, request: Request) -> Probe:
         window=window,
         outputs=[(len(list(alike)), frames) for frames, alike in itertools.groupby(outputs)],
         batching="alone",
+        longest=longest,
         codebook_size=getattr(config, "codebook_size", None) if request.task == "tokens" else None,
     )
     record = structs.replace(record, min_samples=_fewest_samples(call, record, short))
+    if longest:  # CLAP's processor treats one item of each batch, drawn at random, as a long one
+        return record
     return _with_batching(call, record, request)
+
+
+def _most_samples(call: Driver) -> int:
+    """Return the length past which the processor drops the end of the audio, or crops it at random."""
+    rate = call.processor.sampling_rate
+
+    def loses_audio(samples: int) -> bool:
+        other = _speech(samples).copy()
+        other[-rate // 50 :] = 0.1 * np.sin(np.arange(rate // 50))
+        first, *again, changed = (call.processed([wave]) for wave in (*[_speech(samples)] * 3, other))
+        alike = [all(np.array_equal(first[key], one[key]) for key in first) for one in (changed, *again)]
+        return alike[0] or not all(alike[1:])
+
+    lengths = range(rate // 10, _LONGEST_SECONDS * rate, rate // 100)
+    return lengths[bisect.bisect_left(lengths, True, lo=1, key=loses_audio) - 1]
 
 
 def _growing(

@@ -7,7 +7,7 @@ import msgspec
 from featshard.extractors.records import Clock
 
 VERSION = 1  # raise it when a probe would find something else
-OWN_CLASS = "A class of ten lines can run it: see docs/extractors.md#other-models."
+OWN_CLASS = "A class of ten lines can run it: see docs/models.md#other-models."
 
 Task = Literal["states", "logits", "tokens"]
 Part = Literal["audio_encoder", "base_model", "encoder", "whole"]
@@ -26,7 +26,7 @@ class Frames(msgspec.Struct, frozen=True):
     """One of the tensors that the model returns."""
 
     width: int
-    axis: int  # of time
+    axis: int  # of time; in a probe with `longest`, of the width
     hop: int | float
     offset: int | None  # n samples give (n + offset) // hop frames; None where no such rule holds
 
@@ -44,6 +44,8 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     batching: Batching
     # An item that is fewer samples than this past a new frame is never padded. Parakeet masks that frame.
     unpadded: int = 0
+    # In samples, where the output has one shape for all audio. Its mean is then the one frame.
+    longest: int | None = None
     codebook_size: int | None = None
 
     @property
