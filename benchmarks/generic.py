@@ -25,12 +25,18 @@ import transformers as tf
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _PARAKEET = {"hidden_size": 512, "num_hidden_layers": 17, "intermediate_size": 2048}  # as in the 110M model
 MODELS: dict[str, Callable[[], tuple[Any, Any]]] = {
-    "data2vec-audio": lambda: (tf.Data2VecAudioModel(tf.Data2VecAudioConfig()), tf.Wav2Vec2FeatureExtractor()),
+    "data2vec-audio": lambda: (
+        tf.Data2VecAudioModel(tf.Data2VecAudioConfig()),
+        tf.Wav2Vec2FeatureExtractor(),
+    ),
     "parakeet": lambda: (
         tf.ParakeetEncoder(tf.ParakeetEncoderConfig(**_PARAKEET)),
         tf.ParakeetFeatureExtractor(),
     ),
-    "wavtokenizer": lambda: (tf.WavTokenizerModel(tf.WavTokenizerConfig()), tf.WavTokenizerFeatureExtractor()),
+    "wavtokenizer": lambda: (
+        tf.WavTokenizerModel(tf.WavTokenizerConfig()),
+        tf.WavTokenizerFeatureExtractor(),
+    ),
 }
 
 
@@ -57,7 +63,9 @@ def script(folder: Path) -> None:
         np.save(folder / row["id"], loop(loop.read(row["audio"])))
 
 
-def model_seconds(folder: Path, loop: PlainLoop, paths: list[Path], clock: Callable[[], float]) -> list[float]:
+def model_seconds(
+    folder: Path, loop: PlainLoop, paths: list[Path], clock: Callable[[], float]
+) -> list[float]:
     """Return the loop's time and ours, each the lower of two rounds."""
     import featshard
 

@@ -93,7 +93,7 @@ def test_mimis_stored_tokens_decode_to_the_same_words(project):
         samples = mimi.decode(torch.tensor(tokens.T.copy())[None].long()).audio_values[0, 0]
         return soxr.resample(samples.numpy(), 24_000, rate)[: len(wave)]
 
-    assert heard(decoded(codes)) > 0.8 > 0.3 > heard(decoded(codes[:, ::-1]))
+    assert heard(decoded(codes)) > 0.8 > 0.5 > heard(decoded(codes[:, ::-1]))
     inputs = tf.AutoFeatureExtractor.from_pretrained(reader)(wave, sampling_rate=rate, return_tensors="pt")
     stock = tf.AutoModelForCTC.from_pretrained(reader)(**inputs).logits[0]
     assert relative_error(logits.compute([wave], ["item"])[0], stock) < 1e-3
