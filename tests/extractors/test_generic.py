@@ -165,7 +165,7 @@ def test_the_probe_is_a_job_that_runs_once(project, saved):
     plan = project.forecast()
     assert "not known until a job has probed" in plan and "fbank: 1 CPU job" in plan
     result = project.run()
-    assert result.jobs["probe"] == 1 and "in padded batches" in result.text
+    assert result.jobs["probe"] == 1 and "in padded batches" in result.text and "leaked" not in result.text
     store = project.open()
     assert store.info["features"]["it"]["frame_shift"] == 0.02
     for number, item in enumerate(store):

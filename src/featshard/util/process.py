@@ -23,6 +23,14 @@ def end_start_up() -> None:
         gc.enable()
 
 
+def prepare_to_exit() -> None:
+    """Spare the collections at exit, unless Triton is loaded: it would print pages about leaks."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large array to the system, only to fault it in for the next item."""
     with suppress(AttributeError, OSError):  # other C libraries

@@ -3,7 +3,6 @@
 Each is a process of its own, so it imports only what it needs.
 """
 
-import gc
 import logging
 import os
 import signal
@@ -46,7 +45,6 @@ def _step(job: Job) -> Iterator["Run"]:
         lock.mark_as_in_use(handler.stream.fileno())
         yield run
         receipt.touch()
-        gc.freeze()  # spares the collections at exit
     except (FeatshardError, OSError) as error:
         log.error("%s", explain(error))
         with suppress(OSError):
@@ -54,6 +52,8 @@ def _step(job: Job) -> Iterator["Run"]:
             if isinstance(error, FeatshardError):  # another try would meet it again
                 receipt.with_suffix(".final").touch()
         sys.exit(1)
+    finally:
+        process.prepare_to_exit()
 
 
 def plan(job: Job) -> None:
