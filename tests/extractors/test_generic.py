@@ -154,6 +154,15 @@ def test_audio_longer_than_a_fixed_window_is_not_cut(saved):
     assert_same(engine_of(folder).extractor([wave])[0], np.concatenate(pieces))
 
 
+@pytest.mark.parametrize("name", ["parakeet", "data2vec-audio", "xcodec"])
+def test_windows_keep_the_frame_count(saved, name):
+    wave, kind = speech(5.37), "ssl" if name in ENCODERS else "codec"
+    found = engine_of(saved(name), kind, window_seconds=2).extractor([wave])[0]
+    assert found.shape == alone(saved(name), wave).shape
+    first = alone(saved(name), wave[: 32_000 + 80 * (name == "data2vec-audio")])
+    assert_same(found[: len(first) // 2], first[: len(first) // 2])
+
+
 def test_the_probe_is_a_job_that_runs_once(project, saved):
     folder = saved("unispeech-sat")
     project.add(3).config["features"] = {

@@ -15,6 +15,7 @@ from phonemizer import phonemize
 import featshard
 from featshard import FeatshardError
 from featshard.extractors.base import Example
+from featshard.features import hub
 
 TEXTS = ["The ferry left at five.", "", "all  the little boats " * 200, "IT IS A GOOD BOOK", "née 東京"]
 needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="eSpeak NG is not installed")
@@ -84,6 +85,15 @@ def test_published_tokenizers(project, name, text):
         assert item["framed"].tolist() == own(item["text"])["input_ids"]
     assert store.tokenizer("framed").decode(store[3]["framed"]) == text
     assert store.extractor("ids")(TEXTS[3]).tolist() == store[3]["ids"].tolist()
+
+
+def test_parakeets_tokenizer_needs_no_weights_and_merges_no_repeats(project):
+    try:
+        hub.resolve(name := "nvidia/parakeet-ctc-0.6b", None)
+    except hub.ModelUnreachable as error:
+        pytest.skip(str(error))
+    tokenizer = with_texts(project, ids={"extractor": "tokenizer", "model": name}).build().tokenizer("ids")
+    assert tokenizer.decode(tokenizer.encode("he had had enough")) == "he had had enough"
 
 
 def test_a_file_that_truncates_loses_no_token_and_weights_do_not_count(project, tiny):

@@ -133,9 +133,8 @@ class _Transformers(Tokenizer):
         return list(self.backend(text, add_special_tokens=special_tokens, verbose=False)["input_ids"])
 
     def decode(self, ids: Iterable[int]) -> str:
-        # A CTC tokenizer would take these for frames, and merge double letters.
-        options = {"group_tokens": False} if "CTC" in type(self.backend).__name__ else {}
-        return str(self.backend.decode([int(one) for one in ids], skip_special_tokens=True, **options))
+        # A CTC model's tokenizer would take these for frames, and merge repeats.
+        return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=True, group_tokens=False))
 
 
 def load(path: Path) -> Tokenizer:
