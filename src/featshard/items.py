@@ -96,6 +96,7 @@ class Item(msgspec.Struct, omit_defaults=True, gc=False):
     sources: "list[Part] | None" = None  # of a mixture, whose `audio` only names the first of them
     origin: Origin | None = None
     mark_files: dict[str, MarkFile] | None = None  # by the `path` of each `marks` feature
+    is_trimmed_copy: bool = False  # see `has_unknown_start`
     stored: "Stored | None" = None
 
     @property
@@ -147,9 +148,13 @@ def detached(item: Item) -> Item:
         return item
     if not stored.copy:
         return msgspec.structs.replace(item, stored=None)
-    return msgspec.structs.replace(
-        stored.copy, id=item.id, text=item.text, speaker=item.speaker, extra=item.extra
-    )
+    described = {"id": item.id, "text": item.text, "speaker": item.speaker, "extra": item.extra}
+    return msgspec.structs.replace(stored.copy, **described, is_trimmed_copy=has_unknown_start(item))
+
+
+def has_unknown_start(item: Item) -> bool:
+    """A store's copy of trimmed audio does not say how much was cut off."""
+    return item.is_trimmed_copy or bool(item.stored and item.stored.copy and item.origin and item.origin.trim)
 
 
 def is_augmented(item: Item) -> bool:

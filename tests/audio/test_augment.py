@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+import featshard
 from featshard import audio, config
 from featshard.audio import long
 from featshard.audio.room import Room
@@ -234,6 +235,22 @@ def test_noise_is_any_source_and_copies_follow_speeds(project):
     source["augment"]["noise"] = "kaldi"
     with pytest.raises(FeatshardError, match=r"(?s)`augment.noise`.*allow_commands"):
         project.build()
+
+
+def test_a_source_from_another_gets_the_same_copies_even_once_the_audio_is_gone(project, made):
+    sources = with_pools(project.add(6)).config["sources"]
+    sources["noisy"] = {"from": "train", "augment": sources["train"].pop("augment")}
+    project.build()
+    (project.folder / "results/train").rename(project.folder / "kept")
+    noisy = {item["id"]: item["wave"] for item in featshard.open(project.folder / "results/noisy")}
+    shutil.rmtree(project.folder / "audio")
+    project.config["output"] = "again"
+    project.config["sources"] = {"train": {"path": "kept", "augment": sources["noisy"]["augment"]}}
+    again = project.build()
+    assert list(noisy) == [item["id"] for item in made.open()]
+    for item in made.open():
+        assert_array_equal(noisy[item["id"]], item["wave"])
+        assert_array_equal(again[item["id"]]["wave"], item["wave"])
 
 
 def test_each_channel_may_have_its_own_response(project):

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parselmouth.praat import call
 
+import featshard
 from featshard import FeatshardError, audio, config
 from featshard.extractors.base import Example
 from featshard.features.building import extractor_of, make_features
@@ -161,6 +162,32 @@ def test_a_piece_gets_its_part_of_its_recordings_marks(project, kind):
     assert spans(store["both"]["phones"]) == [(0, 0.25, "a"), (1, 1.5, "b")]
     if kind == "TextGrid":
         assert spans(store["his"]["phones"]) == [(0, 1, ""), (1, 1.5, "b"), (1.5, 1.75, "")]
+
+
+def test_sources_from_a_store_follow_an_edit_and_time_their_own_copies(project):
+    aligned(project, 2).config["sources"] |= {
+        "some": {"from": "train", "where": {"speaker": "s1"}},
+        "fast": {"from": "some", "speeds": [2]},
+    }
+    project.build()
+    write_grid(project.folder / "mfa/s1/u1.TextGrid", phones=[(0, 0.5, "a"), (0.5, 1, "b")])
+    project.build()
+    some, fast = (featshard.open(project.folder / "results" / name)[0] for name in ("some", "fast"))
+    assert some["frames"].tolist() == [43, 43] and spans(fast["phones"]) == [(0, 0.25, "a"), (0.25, 0.5, "b")]
+
+
+@pytest.mark.parametrize("keys", [{}, {"speeds": [1.1]}])
+def test_a_stores_trimmed_copy_of_the_audio_takes_no_marks_of_the_original(project, keys):
+    features = aligned(project, 1).config["features"]
+    project.config |= {
+        "features": {"audio": "audio"},
+        "sources": {"train": {"path": "train.jsonl", "trim": 20}},
+    }
+    project.build().path.rename(project.folder / "kept")
+    project.audio(0).unlink()
+    project.config |= {"features": features, "sources": {"train": {"path": "kept"} | keys}}
+    with pytest.raises(FeatshardError, match="trimmed copy"):
+        project.build()
 
 
 def test_each_side_of_a_call_gets_its_own_lines(project):

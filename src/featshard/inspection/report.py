@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 from featshard.cache.history import load_history
-from featshard.inspection import plots, summary, survey, values
+from featshard.inspection import plots, steps, summary, survey, values
 from featshard.store import Store
 from featshard.util import units
 from featshard.util.files import atomic
@@ -33,6 +33,7 @@ def write_report(store: Store, path: Path) -> None:
     ).render(
         name=store.path.resolve().name,
         info=store.info,
+        steps=steps.steps_to(store),
         quantiles=np.percentile(seconds, [0, 50, 95, 100]),
         durations=plots.histogram(seconds, "seconds", "items"),
         texts=survey.present_features(store, "text"),

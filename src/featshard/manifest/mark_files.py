@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import structs
 
 from featshard.errors import FeatshardError, plural, suggest_path
-from featshard.items import Item, MarkFile, Origin, is_augmented
+from featshard.items import Item, MarkFile, Origin, has_unknown_start, is_augmented
 from featshard.sources.parsing import folders, text
 from featshard.sources.parsing.lookup import scratch_database
 from featshard.sources.parsing.suffixes import media_stem
@@ -84,6 +84,8 @@ class _Index:
     def of(self, item: Item, root: str) -> MarkFile:
         """Look by the item's id, and then by the name of its audio. ValueError: the choice is unclear."""
         origin, audio = item.origin or Origin(), os.path.join(root, item.audio)  # noqa: PTH118
+        if has_unknown_start(item):
+            return MarkFile(hint=" that fits a store's trimmed copy of it (bring back the original audio)")
         name, start = _original_id(item), None
         entry = self._find(name, audio)
         is_plain_file = not (item.sources or item.is_command or origin.effects or origin.samples)
