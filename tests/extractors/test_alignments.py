@@ -273,6 +273,7 @@ def test_each_frame_belongs_to_the_mark_that_holds_its_middle(like, centre):
     check()
 
 
+@pytest.mark.slow
 def test_the_documented_config_runs_under_snakemake(project):
     page = (ROOT / "docs/synthesis.md").read_text()
     features = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])["features"]

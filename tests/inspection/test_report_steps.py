@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from itertools import pairwise
 
 import pytest
 
@@ -51,3 +52,9 @@ def test_marks_are_drawn_at_their_times_over_the_spectrogram(project):
     assert plot.get_ylabel() == "fbank" and plot.get_xlim() == (0, 1)
     places = {text.get_text(): text.get_position()[0] for text in plot.texts}
     assert (places["$x$"], places["b"]) == pytest.approx((0.2, 0.625))
+
+    crowded = [{"start": n / 170, "end": (n + 1) / 170, "label": f"AH{n}"} for n in range(170)]
+    figure = plots.of_item(store, dict(store[0]) | {"words": crowded})
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for plot in figure.axes for text in plot.texts]
+    assert len(boxes) > 50 and not any(one.padded(-1).overlaps(other) for one, other in pairwise(boxes[1:]))

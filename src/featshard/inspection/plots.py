@@ -20,14 +20,15 @@ from featshard.store import Store
 _WIDTH = 9  # inches
 _MAX_COLUMNS = 4000
 _COLOUR, _MARK_COLOUR = "#2f6690", "#c1121f"
-_LANE = 0.13  # of a plot's height
-_MAX_LABELS = 150  # more would hide each other
+# In inches: a plot, the part of its width that time takes, and a label's letter and line.
+_HEIGHT, _TIME_WIDTH, _LETTER, _LINE = 1.9, 7.7, 0.06, 0.085
+_MAX_LETTERS = 30  # of a label
 _MOST_CHANNELS = 8  # a wider array is no waveform
 
 
-def _figure(rows: int, height: float) -> tuple[Figure, list[Any]]:
-    figure = Figure(figsize=(_WIDTH, 0.4 + height * rows), layout="constrained")
-    axes = list(figure.subplots(rows, squeeze=False)[:, 0])
+def _figure(*heights: float) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=(_WIDTH, 0.4 + sum(heights)), layout="constrained")
+    axes = list(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
     for plot in axes:
         plot.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -45,16 +46,22 @@ def of_item(store: Store, item: Mapping[str, Any]) -> Figure:
             math.prod(arrays[name].shape[1:]) <= _MOST_CHANNELS,
         ),
     )
-    figure, axes = _figure(max(1, len(arrays) + bool(tiers and not timed)), 1.9 + 0.2 * len(tiers))
+    lanes = [_Lane(name, marks, item["duration"]) for name, marks in tiers.items()]
+    heights = [_HEIGHT] * max(1, len(arrays) + bool(tiers and not timed))
+    marked = list(arrays).index(timed[0]) if timed else -1
+    heights[marked] += sum(lane.height for lane in lanes)
+    figure, axes = _figure(*heights)
     title = textwrap.shorten(f"{item['id']}: {item['text']}", 110, placeholder=" ...")
     figure.suptitle(title, parse_math=False, fontsize=10, x=0.01, ha="left")
     for plot, (name, array) in zip(axes, arrays.items(), strict=False):
         plot.set(ylabel=name, xlabel="seconds" if shifts[name] else "position")
         _draw_array(plot, array, shifts[name] or 1)
+        if shifts[name]:
+            plot.set_xlim(0, item["duration"])
     if tiers and not timed:
         axes[-1].set(xlim=(0, item["duration"]), xlabel="seconds", yticks=[])
     if tiers:
-        _draw_marks(axes[list(arrays).index(timed[0]) if timed else -1], tiers)
+        _draw_marks(axes[marked], lanes)
     return figure
 
 
@@ -82,29 +89,54 @@ def _draw_array(plot: Any, array: np.ndarray, shift: float) -> None:
         )
 
 
-def _draw_marks(plot: Any, tiers: Mapping[str, Sequence[Mark]]) -> None:
-    """Each feature's marks get a lane at the top, and their bounds are drawn down from it."""
+class _Lane:
+    """One feature's marks, above a plot. Labels that would overlap stand upright, or else are left out."""
+
+    def __init__(self, name: str, marks: Sequence[Mark], duration: float) -> None:
+        self.name, self.marks = name, marks
+        scale, fitting, free_from = _TIME_WIDTH / duration, 0, -math.inf
+        self.labels: list[tuple[float, str]] = []  # each with its middle, in seconds
+        for mark in sorted(marks, key=lambda mark: mark["start"] + mark["end"]):
+            text, width = " ".join(mark["label"].split()), scale * (mark["end"] - mark["start"])
+            if text and width >= _LINE / 2 and (middle := (mark["start"] + mark["end"]) / 2) >= free_from:
+                self.labels.append((middle, _shortened(text)))
+                fitting += width >= _LETTER * len(self.labels[-1][1])
+                free_from = middle + _LINE / scale
+        self.is_upright = fitting < 0.8 * len(self.labels)
+        letters = max(len(text) for _, text in self.labels) if self.is_upright else 2
+        self.height = _LINE + _LETTER * max(2, letters)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 1]}\N{HORIZONTAL ELLIPSIS}"
+
+
+def _draw_marks(plot: Any, lanes: Sequence[_Lane]) -> None:
+    """The lanes go above what is drawn, and the marks' bounds down through it."""
     by_time = {"transform": plot.get_xaxis_transform()}  # x in seconds, y from 0 to 1
-    height = min(_LANE, 0.8 / len(tiers))
-    plot.set(xlim=plot.get_xlim(), ylim=plot.get_ylim())  # the marks must not rescale it
-    for lane, (name, marks) in enumerate(tiers.items()):
-        bottom = 1 - height * (lane + 1)
-        middle = {"y": bottom + height / 2, "va": "center", "fontsize": 7, "parse_math": False}
-        plot.text(1.005, s=name, transform=plot.transAxes, **middle)
-        spans = [(mark["start"], mark["end"] - mark["start"]) for mark in marks]
-        plot.broken_barh(spans, (bottom, height), fc="#ffffffd0", ec=_MARK_COLOUR, linewidth=0.6, **by_time)
-        if len(marks) <= _MAX_LABELS:
-            bounds = sorted({mark[key] for mark in marks for key in ("start", "end")})
-            plot.vlines(bounds, 0, 1 - height * len(tiers), _MARK_COLOUR, linewidth=0.6, **by_time)
-            for mark in marks:
-                label = " ".join(mark["label"].split())[:40]
-                plot.text(
-                    (mark["start"] + mark["end"]) / 2, s=label, ha="center", clip_on=True, **middle, **by_time
-                )
+    total = 0.7 * _HEIGHT + sum(lane.height for lane in lanes)  # the rest of a plot is its axis
+    (low, high), bottom = plot.get_ylim(), 0.7 * _HEIGHT / total
+    ticks = [tick for tick in plot.get_yticks() if low <= tick <= high]
+    plot.set(xlim=plot.get_xlim(), yticks=ticks, ylim=(low, low + (high - low) / bottom))
+    if readable := [lane.marks for lane in lanes if 0 < len(lane.marks) <= _TIME_WIDTH / _LINE]:
+        bounds = sorted({time for mark in min(readable, key=len) for time in (mark["start"], mark["end"])})
+        plot.vlines(bounds, 0, bottom, _MARK_COLOUR, linewidth=0.6, **by_time)
+    for lane in lanes:
+        height = lane.height / total
+        middle = {"y": bottom + height / 2, "va": "center", "fontsize": 6.5, "parse_math": False}
+        plot.text(1.005, s=lane.name, transform=plot.transAxes, **middle)
+        spans = [(mark["start"], mark["end"] - mark["start"]) for mark in lane.marks]
+        fills = ["#fbe9ea" if mark["label"] else "white" for mark in lane.marks]
+        plot.broken_barh(spans, (bottom, height), fc=fills, ec=_MARK_COLOUR, linewidth=0.3, **by_time)
+        for time, text in lane.labels:
+            plot.text(
+                time, s=text, ha="center", rotation=90 * lane.is_upright, clip_on=True, **middle, **by_time
+            )
+        bottom += height
 
 
 def histogram(values: np.ndarray, label: str, counted: str) -> Figure:
-    figure, (plot,) = _figure(1, 2.0)
+    figure, (plot,) = _figure(2.0)
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
     # Values that differ only by rounding cannot be cut into bins.
     margin = (abs(high) / 10 or 0.5) if math.isclose(low, high, rel_tol=1e-4) else 0
@@ -114,7 +146,7 @@ def histogram(values: np.ndarray, label: str, counted: str) -> Figure:
 
 
 def spread(mean: np.ndarray, deviation: np.ndarray) -> Figure:
-    figure, (plot,) = _figure(1, 2.0)
+    figure, (plot,) = _figure(2.0)
     mean, deviation = mean.ravel(), deviation.ravel()
     plot.fill_between(
         range(len(mean)), mean - deviation, mean + deviation, color=_COLOUR, alpha=0.25, linewidth=0
@@ -125,7 +157,7 @@ def spread(mean: np.ndarray, deviation: np.ndarray) -> Figure:
 
 
 def lines(series: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], x_label: str, y_label: str) -> Figure:
-    figure, (plot,) = _figure(1, 2.0)
+    figure, (plot,) = _figure(2.0)
     for name, (x, y) in series.items():
         plot.plot(x, y, label=name, linewidth=1, marker="." if len(x) < 100 else None)
     plot.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))

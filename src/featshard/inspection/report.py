@@ -11,6 +11,7 @@ import numpy as np
 import soundfile
 
 from featshard.cache.history import load_history
+from featshard.errors import plural
 from featshard.inspection import plots, steps, summary, survey, values
 from featshard.store import Store
 from featshard.util import units
@@ -24,7 +25,7 @@ _PLAYED_SECONDS = 30
 def write_report(store: Store, path: Path) -> None:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
-        size=units.size, hours=units.hours, shape=summary.shape_text, image=plots.data_url
+        size=units.size, hours=units.hours, shape=summary.shape_text, image=plots.data_url, plural=plural
     )
     seconds, present = survey.durations(store), survey.present_features(store)
     items = [store[position] for position in survey.sample(store, _SAMPLE_PLOTS)]

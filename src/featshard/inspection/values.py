@@ -31,6 +31,8 @@ def describe(store: Store, name: str, entry: Mapping[str, Any]) -> Described | N
         return _histogram(store, name, _NUMBERS_SAMPLED, "items")
     if (entry["extractor"], entry.get("part")) == ("kmeans", "runs"):
         return _histogram(store, name, survey.TOKEN_SAMPLE, "runs")
+    if entry["extractor"] == "durations":
+        return _histogram(store, name, survey.TOKEN_SAMPLE, "marks")
     if not entry["dtype"].startswith("float"):
         return _tokens(store, name)
     if shape not in ([None], [None, 1]):
