@@ -22,7 +22,7 @@ class PackagedWeights(NamedTuple):
         spec = find_spec(self.module)
         if not (spec and spec.submodule_search_locations):
             raise FeatshardError(
-                f"`{self.extra}` needs {self.requirement}. Install featshard's `{self.extra}` extra."
+                f"this feature needs {self.requirement}. Install featshard's `{self.extra}` extra."
             )
         path = Path(spec.submodule_search_locations[0], self.file)
         if not path.is_file() or file_digest(path) != self.digest:

@@ -11,7 +11,7 @@ from featshard.audio import Audio
 from featshard.errors import FeatshardError
 from featshard.extractors.base import Context
 from featshard.extractors.neural.checkpoint import Checkpoint
-from featshard.extractors.raw import ctc, recogniser, streaming, vad
+from featshard.extractors.raw import ctc, recogniser, silero, streaming
 from featshard.extractors.raw.parts import NUMBER
 from featshard.extractors.raw.recogniser import Parts, Recogniser, RecogniserSettings, Utterance, Window
 from featshard.extractors.records import TEXT
@@ -51,7 +51,9 @@ class Transcribe(Recogniser):
         # A folder's revision leaves out the file that has Whisper's rules of search.
         rules = checkpoint.folder / "generation_config.json"
         own_rules = context.model_is_local and rules.exists() and file_digest(rules)
-        self.fingerprint = digest(self.fingerprint, own_rules, settings.skip_silence and vad.WEIGHTS.digest)
+        self.fingerprint = digest(
+            self.fingerprint, own_rules, settings.skip_silence and silero.WEIGHTS.digest
+        )
         if self.is_whisper:
             self.resources = structs.replace(
                 self.resources, cpu_batch_seconds=300.0, batches_per_window=2, cpu_speed=3.0, gpu_speed=500.0
@@ -63,7 +65,7 @@ class Transcribe(Recogniser):
 
     def load_own(self, leader: Recogniser) -> None:
         settings, self._leader = self._settings, leader
-        self._silero = vad.Silero() if settings.skip_silence else None
+        self._silero = silero.Silero() if settings.skip_silence else None
         self._tokenizer = recogniser.load_tokenizer(self._checkpoint, settings.adapter)
         self._language = settings.language or settings.adapter or ""
         if self.is_whisper:
@@ -75,7 +77,9 @@ class Transcribe(Recogniser):
 
     def wants(self, window: Window) -> bool:
         """Models invent words for silence and noise, and Whisper's own test for that often fails."""
-        return not self._silero or self._silero.hears_speech(Audio(window.samples, self._rate).at(vad.RATE))
+        return not self._silero or self._silero.hears_speech(
+            Audio(window.samples, self._rate).at(silero.RATE)
+        )
 
     def read(self, windows: Sequence[Window], outputs: Sequence[np.ndarray]) -> list[list[Transcript]]:
         if not self.is_whisper:
