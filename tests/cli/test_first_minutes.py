@@ -42,9 +42,9 @@ def test_each_preset_is_a_valid_config_whatever_the_path(tmp_path, preset, capsy
     said = capsys.readouterr().out
     assert re.search(r"8000 Hz \(50%\) and 44100 Hz \(50%\), 1 channels \(50%\) and 2 channels", said)
     parsed = config.parse(yaml.safe_load((tmp_path / "c.yaml").read_text()))
-    assert [source.path for source in parsed.sources.values()] == [str(corpus)]
+    assert [source.path for source in parsed.sources.values() if source.path] == [str(corpus)]
     assert parsed.run.shards_per_job == (1 if preset == "asr" else "auto")
-    entries = [name for name, feature in parsed.features.items() if not feature.part_of]
+    entries = [name for name, feature in parsed.features.items() if not (feature.part_of or "-vad" in name)]
     assert entries == re.findall(r"^\w+", "\n".join(init.PRESETS[preset][1]), re.M)
 
 

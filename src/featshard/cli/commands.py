@@ -45,9 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("source", type=Path, nargs="+", help="a folder, manifest, archive or Parquet file")
     init.add_argument(
         "--preset",
-        choices=["asr", "wavlm", "tts", "units"],
+        choices=["asr", "wavlm", "tts", "units", "raw"],
         default="asr",
-        help="filterbanks (the default), WavLM layers, what speech synthesis needs, or k-means units",
+        help="filterbanks (the default), WavLM layers, what speech synthesis needs, k-means units, "
+        "or a transcribed corpus from raw recordings",
     )
     init.add_argument("--output", type=Path, default=Path("config.yaml"), help="the config to write")
     init.add_argument("--root", type=Path, help="where relative audio paths start")

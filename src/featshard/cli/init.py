@@ -44,7 +44,44 @@ PRESETS = {
             "units: {extractor: kmeans, from: l6, clusters: 500, fit: {hours: 10}, dedup: true}",
         ],
     ),
+    "raw": (
+        "cuts, transcripts, word times and filters, for long recordings with no text",
+        [
+            "words: {extractor: transcribe, model: openai/whisper-large-v3-turbo,   # on a CPU: whisper-base",
+            f"        {_PRECISION}",
+            "mos: {extractor: quality}",
+            "times: {extractor: align, model: facebook/wav2vec2-base-960h}   # a CTC model of your language",
+            "fbank: {extractor: fbank, bins: 80}",
+        ],
+    ),
 }
+_SOURCE = """\
+  {name}:
+    path: {path}{options}
+    # limit: 50       # try the config on a few items
+    # shuffle: 0      # spread the speakers over the shards
+    # speeds: [0.9, 1.0, 1.1]
+"""
+_RAW_SOURCES = """\
+  {speech}:   # pieces of speech, each with a transcript and a score
+    path: {path}{options}
+    segments: {{by: vad, max: 30}}
+    # limit: 50       # try the config on a few pieces
+    features: [words, mos]
+  {aligned}:   # the clean ones, with the time of each word
+    from: {speech}
+    columns: {{text: words}}
+    where:
+      mos: {{min: 2.5}}          # from 1 to 5
+      words_score: {{min: -1}}
+      words_language: en       # that of the model of `times`
+    features: [times]
+  {name}:   # those whose words fit their audio: train on these
+    from: {aligned}
+    where: {{times_score: {{min: -2}}}}
+    features: [times, fbank]
+"""
+_LONG_SECONDS = 60
 _GROUPING = "shards_per_job: auto  # a job takes enough shards to be worth loading a model for\n"
 _TEMPLATE = """\
 # Plan:     featshard run {file} -n
@@ -56,12 +93,7 @@ shard_size: 1000      # items per tar
 
 sources:
   # {found}
-  {name}:
-    path: {path}{options}
-    # limit: 50       # try the config on a few items
-    # shuffle: 0      # spread the speakers over the shards
-    # speeds: [0.9, 1.0, 1.1]
-
+{sources}
 features:
 {features}
 """
@@ -94,16 +126,23 @@ def write_config(
     found.openable = sampling.openable(found.sample, row_groups=1)
     summary = _summary(found)
     features = []
+    sources = (_RAW_SOURCES if preset == "raw" else _SOURCE).format(
+        name=_key(name),
+        speech=_key(f"{name[:40]}-speech"),
+        aligned=_key(f"{name[:40]}-aligned"),
+        path=_quoted(path),
+        options="".join(f"\n    {key}: {_quoted(value)}" for key, value in options.items()),
+    )
     for key, (purpose, lines) in PRESETS.items():
+        if (key == "raw") != (preset == "raw"):  # its features go with its sources
+            continue
         features += [f"  # {purpose}", *(f"  {'' if key == preset else '# '}{line}" for line in lines)]
     file.write_text(
         _TEMPLATE.format(
             file=re.sub(r"\s", " ", file.name),
             grouping=_GROUPING if any("model:" in line for line in PRESETS[preset][1]) else f"# {_GROUPING}",
             found=summary,
-            name=name if re.fullmatch(r"[a-z_][\w-]{5,}", name, re.I) else _quoted(name),  # not `no` or `007`
-            path=_quoted(path),
-            options="".join(f"\n    {key}: {_quoted(value)}" for key, value in options.items()),
+            sources=sources,
             features="\n".join(features),
         ),
         encoding="utf-8",
@@ -115,9 +154,23 @@ def write_config(
             *(f"  {line}" for line in found.account.lines()),
             *(left_out if found.left_out.count else []),
             *(f"warning: {note}" for note in found.notes),
+            *_advice(found, preset),
             f"Wrote {file}, with {PRESETS[preset][0]}. Next: featshard run {file}",
         ]
     )
+
+
+def _advice(found: Scan, preset: str) -> list[str]:
+    if preset == "raw":
+        own_text = "warning: `--preset raw` transcribes anew. To keep the corpus's text, see docs/raw.md."
+        return [own_text] if found.account.with_text else []
+    if found.account.with_text or found.seconds < _LONG_SECONDS * max(1, found.items):
+        return []
+    return ["These are long recordings with no text. `--preset raw` cuts, transcribes and filters them."]
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[a-z_][\w-]{5,}", name, re.I) else _quoted(name)  # not `no` or `007`
 
 
 def _quoted(value: object) -> str:
