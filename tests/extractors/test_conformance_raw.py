@@ -1,5 +1,6 @@
 """The conformance suite for extractors that give text, marks or a score, with their makers' weights."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ CASES = {
     ),
     "align": Case({"extractor": "align"}, references.word_times, ("score",)),
 }
-RUNS = [(name, "cpu") for name in CASES] + [("align", "gpu-code-on-cpu")]
+RUNS = [(name, "cpu") for name in CASES] + [(name, "gpu-code-on-cpu") for name in ("whisper", "quality")]
 RUNS += [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in CASES if name != "vad"]
 
 
@@ -43,7 +44,12 @@ def engine_for(name, device="cpu"):
         return real(settings.pop("extractor"), *[device] * (device != "cpu"), **settings)
     with pytest.MonkeyPatch.context() as monkeypatch:
         use_form(monkeypatch, "plain")
-        return real.__wrapped__(**settings)
+        engine = real.__wrapped__(**settings)
+    if name == "whisper":
+        engine.extractor._search._decoder._on_cpu = False
+    else:
+        engine.extractor._model._at_once = 4
+    return engine
 
 
 def assert_matches(found, expected):
@@ -54,15 +60,19 @@ def assert_matches(found, expected):
         np.testing.assert_allclose(spans(found) if isinstance(found, list) else found, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "device"), RUNS)
-def test_each_item_of_a_batch_equals_the_reference_alone(name, device):
-    # Loud beside quiet, with an offset, and texts that end at different steps.
+@functools.cache
+def items_of(name):
+    """Loud beside quiet, with an offset, and texts that end at different steps."""
     (first, second), texts = zip(*(sentences()[number] for number in (6, 12)), strict=True)
     waves = [first[:-33] + np.float32(0.02), second / 10]
-    for wave, text, found in zip(
-        waves, texts, computed(engine_for(name, device), *waves, texts=texts), strict=True
-    ):
-        assert_matches(found[""], CASES[name].reference(wave, text))
+    return waves, texts, list(map(CASES[name].reference, waves, texts))
+
+
+@pytest.mark.parametrize(("name", "device"), RUNS)
+def test_each_item_of_a_batch_equals_the_reference_alone(name, device):
+    waves, texts, expected = items_of(name)
+    for found, wanted in zip(computed(engine_for(name, device), *waves, texts=texts), expected, strict=True):
+        assert_matches(found[""], wanted)
 
 
 @pytest.mark.cuda

@@ -179,7 +179,7 @@ class Recogniser(Extractor):
         yield group
 
     def _windows_at_once(self) -> int:
-        return 32 if self._on_cpu else 128 if self.is_whisper else 256
+        return 32 if self._on_cpu else 64 if self.is_whisper else 256
 
     def run(self, windows: Sequence[Window]) -> list[Sequence[np.ndarray]]:
         """Return each window's logits or states, and then its array for each `ssl` feature."""

@@ -51,7 +51,7 @@ class Decoding:
 class Decoder:
     def __init__(self, checkpoint: Checkpoint, ops: Plain) -> None:
         weights, self._ops = Weights(checkpoint.folder, "model", ops), ops
-        self._heads = checkpoint["decoder_attention_heads"]
+        self._heads, self._on_cpu = checkpoint["decoder_attention_heads"], ops.device.type == "cpu"
         self._tokens = weights.cast(weights.exact("decoder.embed_tokens.weight"))
         self._positions = weights.cast(weights.exact("decoder.embed_positions.weight"))
         is_tied = checkpoint.config.get("tie_word_embeddings", True)
@@ -108,7 +108,7 @@ class Decoder:
     def _cross_attention(self, layer: _Layer, x: Tensor, states: Tensor) -> Tensor:
         by_head = self._ops.linear(x, layer.cross_query).unflatten(1, (self._heads, -1)).transpose(0, 1)
         queries = (by_head @ layer.cross_keys).transpose(0, 1)
-        if states.is_cpu:  # the heads stand in for queries
+        if self._on_cpu:  # the heads stand in for queries
             keys = states[:, None]
             heard = functional.scaled_dot_product_attention(queries[:, None], keys, keys, scale=1.0)[:, 0]
         else:  # a GPU's kernels for attention are made for narrow heads

@@ -56,7 +56,7 @@ class Search:
     ) -> None:
         self._checkpoint, self._device, self._precision = checkpoint, device, backend.precision
         self._decoder = self._load(backend.precision)
-        rules = checkpoint.config | loading.read_settings(checkpoint.folder / "generation_config.json")
+        rules = loading.read_settings(checkpoint.folder / "generation_config.json") or checkpoint.config
         special, size = tokenizer.get_vocab(), self._decoder.vocabulary
         self._start, self._end = special["<|startoftranscript|>"], special["<|endoftext|>"]
         self._languages, self._task = {}, [special["<|notimestamps|>"]]
@@ -64,7 +64,10 @@ class Search:
             codes = range(self._start + 1, special["<|translate|>"])
             self._languages = {name.strip("<|>"): id for name, id in special.items() if id in codes}
             self._task.insert(0, special["<|transcribe|>"])
-        self.language = self._code(language or rules.get("language"))
+        # A tuned model may be saved with its language, in either of two ways.
+        forced = dict(rules.get("forced_decoder_ids") or ()).get(1)
+        saved = rules.get("language") or {id: code for code, id in self._languages.items()}.get(forced)
+        self.language = self._code(language or saved)
         self._masks = torch.zeros(2, size, device=device)  # for the first token, and for the others
         self._masks[:, [id for id in rules.get("suppress_tokens") or () if id < size]] = -math.inf
         self._masks[0, [id for id in rules.get("begin_suppress_tokens") or () if id < size]] = -math.inf
