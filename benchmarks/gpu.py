@@ -1,6 +1,6 @@
 """Times models on a GPU, beside the scripts that a user would write and the machine's own limits.
 
-It needs no downloads: the architectures are real, and their weights random. It is sized to take about seven
+It needs no downloads: the architectures are real, and their weights random. It is sized to take about nine
 minutes on an H100 with 16 cores, and needs 45 GB of disk. Without a GPU it rehearses, with one layer and a
 few items, and its figures mean nothing.
 
@@ -186,19 +186,26 @@ class Run(NamedTuple):
         )
 
 
-def extract(feature: dict[str, Any], files: list[Any], items: int, scratch: Path, as_command: bool) -> Run:
+def extract(
+    feature: dict[str, Any], files: list[Any], items: int, scratch: Path, as_command: bool, cores: int = CORES
+) -> Run:
+    """A feature that names no `device` gets the default `shards_per_job` too."""
     with TemporaryDirectory(dir=scratch) as name:
         folder, chosen = Path(name), (files[n % len(files)] for n in range(items if ON_GPU else len(files)))
         rows = ({"id": str(n), "audio": str(path), "text": text} for n, (_, path, text) in enumerate(chosen))
         (folder / "items.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         values = {
             "output": str(folder / "results"),
-            "shards_per_job": 1000 if feature["device"] == "cuda" or not as_command else "auto",
             "sources": {"it": str(folder / "items.jsonl")},
             "features": {"it": feature},
         }
+        if device := feature.get("device"):
+            values["shards_per_job"] = 1000 if device == "cuda" or not as_command else "auto"
         if as_command:
-            seconds = run_featshard(values, folder).seconds
+            every = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, sorted(every)[:cores])
+            seconds = run_featshard(values, folder, "--cores", str(cores)).seconds
+            os.sched_setaffinity(0, every)
         else:
             seconds = seconds_of(lambda: direct.build(config.parse(values), CORES))
         timings = list(load_history(folder / "results").timings["it/it"].values())
@@ -234,6 +241,11 @@ def compare(name: str, case: Case, files: list[Any], scratch: Path, importing: f
         print(
             f"  the whole command: {run.audio / run.seconds:,.0f} x; {ratio:.1f} x the script, extrapolated"
         )
+    if name == "wav2vec2-base":
+        defaults = extract({"extractor": "ssl", "model": str(model)}, files, 8000, scratch, as_command=True)
+        print(f"  the whole command with every default: {defaults.audio / defaults.seconds:,.0f} x")
+        for cores in (count for count in (1, 2, 4, 8, 16, 32) if (2 if ON_GPU else 1) <= count < CORES):
+            print(f"  on {cores} cores: {extract(feature, files, 2000 * cores, scratch, True, cores)}")
     shutil.rmtree(model)
 
 

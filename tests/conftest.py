@@ -1,6 +1,7 @@
 import compileall
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, SHARED, Project
 from hypothesis import settings
+
+from featshard.format import sums_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,6 +28,15 @@ def project(tmp_path: Path) -> Iterator[Project]:
     yield (project := Project(tmp_path))
     for process in project.started:  # a test that fails leaves no run, and so no job in the queue
         process.terminate()
+
+
+@pytest.fixture(scope="session")
+def sums_are_compiled():
+    if not shutil.which(os.environ.get("CC", "cc")):
+        pytest.skip("there is no C compiler to build the kernel")
+    assert sums_kernel.LIBRARY.exists(), "the kernel was not built; install featshard again"
+    if not {"avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip("the kernel needs AVX2")
 
 
 @pytest.fixture(scope="session")

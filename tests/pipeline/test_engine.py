@@ -101,10 +101,9 @@ def test_a_source_chooses_its_features(project):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_the_compiled_sums_equal_numpys_and_show_any_value_that_is_not_finite(dtype):
+def test_the_compiled_sums_equal_numpys_and_show_any_value_that_is_not_finite(sums_are_compiled, dtype):
     random = np.random.default_rng(0)
-    if not sums_kernel.add_column_sums(np.ones((1, 8), dtype), np.zeros((2, 8))):
-        pytest.skip("the kernel was not built, or does not suit this processor")
+    assert sums_kernel.add_column_sums(np.ones((1, 8), dtype), np.zeros((2, 8)))
     for _ in range(200):
         array = random.normal(3, 5, (random.integers(1, 2500), random.integers(1, 100))).astype(dtype)
         count, total = moments.sums_of(array, varies=True)
@@ -116,10 +115,8 @@ def test_the_compiled_sums_equal_numpys_and_show_any_value_that_is_not_finite(dt
             assert not np.isfinite(moments.sums_of(array, varies=True)[1].sum())
 
 
-def test_the_compiled_levels_equal_numpys():
+def test_the_compiled_levels_equal_numpys(sums_are_compiled):
     random = np.random.default_rng(0)
-    if not sums_kernel.levels(np.ones(1, np.float32), 1):
-        pytest.skip("the kernel was not built, or does not suit this processor")
     for _ in range(200):
         samples = random.normal(0, 0.5, random.integers(1, 5000)).astype(np.float32).clip(-0.999, 1)
         squares, reached = sums_kernel.levels(samples, 0.999)
