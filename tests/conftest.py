@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,24 @@ from featshard.format import sums_kernel
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel
+
+
+class WithoutPyTorch:
+    """Skips the test, or the file, that imports it."""
+
+    def find_spec(self, name, path, target=None):
+        if name in ("torch", "transformers", "lhotse", "speechbrain", "datasets", "librosa"):
+            pytest.skip(f"`--quick` leaves out {name}", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip what needs PyTorch or a run of Snakemake")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick"):
+        sys.meta_path.insert(0, WithoutPyTorch())
+        Project.start = lambda *_, **__: pytest.skip("`--quick` starts no command")
 
 
 def pytest_sessionstart():

@@ -25,8 +25,8 @@ def test_init_describes_a_corpus_and_its_config_runs(project):
     assert "format librispeech, 24 items, 0.021 hours (75 s), 16000 Hz, mono" in said
     assert "exists" in project.command("init", EXAMPLE, ok=False).text
     result = project.command("run", "config.yaml")
-    assert re.search(r"^fbank: 24 of 24 items, [\d,]+ x real time$", result.text, re.M)
-    assert not re.search(r"wildcards:|steps \(|\x1b\[\d+F", result.text)
+    assert re.search(r"^fbank: 24 of 24 items, [\d,.]+ x real time$", result.text, re.M)
+    assert not re.search(r"wildcards:|steps \(|\x1b\[", result.text)
     example = "\n".join(line.strip() for line in result.text.partition("in Python:\n")[2].splitlines()[:3])
     subprocess.run([sys.executable, "-c", example], cwd=project.folder, check=True)
 
@@ -50,12 +50,13 @@ def test_each_preset_is_a_valid_config_whatever_the_path(tmp_path, preset, capsy
 
 def test_on_a_terminal_the_progress_line_is_redrawn(project):
     gate, (screen, terminal) = Gate(project), pty.openpty()
+    project.environment["TERM"] = "xterm"
     run = project.start("run", "config.yaml", "--cores", "2", "--set-threads", "extract=1", stdout=terminal)
     os.close(terminal)
     gate.reached()
     seen = ""
     while not re.search(
-        r"\x1b\[1F\x1b\[Jslow: (8|9|10|11) of 12 items, [\d,]+ x real time, [\d.]+ s left", seen
+        r"\x1b\[2Kslow: (8|9|10|11) of 12 items, [\d,.]+ x real time, [\d.]+ s left", seen
     ):
         seen += os.read(screen, 4096).decode()
     gate.release()
@@ -74,7 +75,7 @@ def test_status_names_the_bottleneck_and_the_plan_the_time_left(project):
     with pytest.raises(featshard.FeatshardError, match="not a finished store"):
         project.build()
     del project.config["only"]
-    assert re.search(r"new: 1\).*, [\d.]+ s of job time", project.run("-n").text)
+    assert re.search(r"#1: new\).*, [\d.]+ s of job time", project.run("-n").text)
     spent = project.status()["features"]["slow"]["time"]
     assert (spent["bottleneck"], spent["seconds"]["model"] >= 0.2) == ("model", True)
     assert "the bottleneck is model: " in project.command("status", "config.yaml").text

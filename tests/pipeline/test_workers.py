@@ -73,7 +73,7 @@ def test_a_killed_process_ends_its_job_and_leaves_no_other(one_job, victim):
     first, second = sorted(processes(one_job))
     os.kill(second if victim == "the holder" and holder == second else first, signal.SIGKILL)
     text = run.communicate(timeout=120)[0]
-    assert run.returncode and "train/who/000005 failed" in text, text
+    assert run.returncode and "train/who/000005" in text and "was killed" in text, text
     wait_until(lambda: not is_alive(first) and not is_alive(second), 10)
 
     (one_job.folder / "shut").unlink()

@@ -24,7 +24,7 @@ class Tally:
     statuses: dict[tuple[str, int], TarStatus] = field(default_factory=dict)
     fit_status: Path | None = None
 
-    def line(self, now: float) -> str:
+    def line(self, now: float, has_ended: bool = False) -> str:
         statuses, total = self.statuses.values(), sum(self.sizes.values())
         done = sum(
             self.sizes[key] if n.state == "done" else n.progress[0]
@@ -42,7 +42,7 @@ class Tally:
         )
         if audio := sum(status.progress[1] for status in statuses):
             parts.append(units.speed(audio / spent))
-        if left and done:
+        if left and done and not has_ended:
             parts.append(f"{units.span(spent * left / done)} left")
         return ", ".join(parts + ([f"{plural(len(failed), 'shard')} failed"] if failed else []))
 
@@ -104,7 +104,7 @@ class Progress:
                 if status and tally and status.times[0] and (status.source, status.shard) in tally.sizes:
                     tally.statuses[status.source, status.shard] = status
                     self._settled.update([path] * (status.state == "done"))
-            lines = [tally.line(time.time()) for tally in self._tallies.values()]
+            lines = [tally.line(time.time(), last) for tally in self._tallies.values()]
             if sys.stderr.isatty():
                 self._draw("\n".join(lines))
             elif last or time.monotonic() - self._shown_at >= _PLAIN_SECONDS:
