@@ -307,6 +307,26 @@ def test_a_feature_is_added_from_the_audio_feature_once_the_audio_is_gone(projec
     assert_up_to_date(project)
 
 
+def test_features_are_made_from_those_of_a_store_and_its_centroids_are_kept(project, tmp_path):
+    units = {"extractor": "kmeans", "from": "fbank", "clusters": 3}
+    other = theirs(tmp_path / "theirs", "costly", fbank={"extractor": "fbank", "bins": 23}, units=units)
+    shutil.rmtree(other.folder / "audio")
+    project.add(1).config["sources"] = {"new": str(other.store_path), "train": "train.jsonl"}
+    project.config["features"] = {"units": units, "finer": units | {"clusters": 5}}
+    store = build(project, "new")
+    assert store.features == ("units", "finer", "fbank", "costly") and store.centroids("finer").shape == (
+        5,
+        23,
+    )
+    assert store.info["features"]["units"]["recipe"] == other.open().info["features"]["units"]["recipe"]
+    assert project.open().features == ("units", "finer")
+    assert_up_to_date(project)
+
+    project.config["features"]["finer"]["from"] = "costly"
+    with pytest.raises(FeatshardError, match=r"never run: define 'costly' here"):
+        project.settings()
+
+
 def test_audio_that_is_gone_or_moved_or_changed_is_named(project, tmp_path):
     other = theirs(tmp_path / "theirs", "fbank")
     (moved := tmp_path / "moved").mkdir()

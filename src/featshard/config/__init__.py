@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from featshard import extractors
-from featshard.config import derived
+from featshard.config import derived, stores
 from featshard.config.features import (
     FeatureConfig,
     FeatureSettings,
@@ -23,11 +23,9 @@ from featshard.config.features import (
 from featshard.config.paths import find_input
 from featshard.errors import FeatshardError, suggest
 from featshard.extractors.kmeans import KmeansSettings
-from featshard.format import side_files
-from featshard.format.dataset import read_dataset_file
 from featshard.sources import SourceSettings
 from featshard.sources.globs import leads_somewhere
-from featshard.sources.stores.parent import is_store, stores_at
+from featshard.sources.stores.parent import stores_at
 from featshard.util import settings
 from featshard.util.settings import OpenSettings, Settings
 
@@ -66,6 +64,7 @@ class Config:
     features: dict[str, FeatureConfig]
     given: tuple[Any, Path | None]  # what `parse` made it from
     cut_by_vad: tuple[str, ...] = ()  # these sources each added a source and a feature: see `derived`
+    from_stores: tuple[str, ...] = ()  # features that stores on disk define, as the inputs of others
     _on_disk: dict[str, dict[Path, Any]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -84,14 +83,18 @@ class Config:
             elif parents := self.parents(derived.recordings_name(name) if name in self.cut_by_vad else name):
                 deciding += [parent for parent in parents if parent not in deciding]
             else:
-                wanted.update(set(names) - set(map(derived.vad_name, self.cut_by_vad)))
+                wanted.update(set(names) - {*map(derived.vad_name, self.cut_by_vad), *self.from_stores})
+                wanted.update(self.stores_features(name))
         return [name for name in names if name in wanted]
 
     def stores(self, source: str) -> dict[Path, Any]:
         """Return the stores that a source's `path` names, each with the features in its `dataset.yaml`."""
         given = self.sources[source]
         if (found := self._on_disk.get(source)) is None:
-            found = {path: _features_in(path) for path in stores_at(given, self.output / source)}
+            found = {
+                path: stores.features_in(path, NAME_PATTERN)
+                for path in stores_at(given, self.output / source)
+            }
             if all(leads_somewhere(Path(path)) for path in given.paths):  # else a rule may still make one
                 self._on_disk[source] = found
         return found
@@ -145,17 +148,14 @@ def parse(values: object, path: Path | None = None) -> Config:
         cut_by_vad = tuple(name for name, one in given.items() if one.segments and one.segments.by == "vad")
         for name in cut_by_vad:
             _add_vad_step(name, given, entries)
-        config = Config(
-            run,
-            given,
-            parse_features(entries, folder),
-            (_plain(values), path and path.absolute()),
-            cut_by_vad,
-        )
-        if features:
-            _named(config.features, "features")  # also those that an entry with several arrays gives
-        elif not all(map(config.stored_features, config.sources)):
-            _named(features, "features")
+        config = Config(run, given, {}, (_plain(values), path and path.absolute()), cut_by_vad)
+        of_stores = {name: one for source in given for name, one in config.stores_features(source).items()}
+        added = stores.named_by(entries, of_stores)
+        parsed = parse_features(entries | added, folder)
+        from_stores = tuple(name for name, one in parsed.items() if (one.part_of or name) in added)
+        config = replace(config, features=parsed, from_stores=from_stores)
+        if parsed:
+            _named(parsed, "features")  # also those that an entry with several arrays gives
         _check_choices(config)
         _check_fits(config)
         return config
@@ -174,17 +174,6 @@ def _add_vad_step(name: str, sources: dict[str, SourceSettings], features: dict[
     sources |= derived.in_two_steps(name, sources[name])
 
 
-def _features_in(store: Path) -> dict[str, Any]:
-    entries = read_dataset_file(store).get("features") if is_store(store) else {}
-    if not (
-        isinstance(entries, dict)
-        and all(re.fullmatch(NAME_PATTERN, str(name)) for name in entries)
-        and all(re.fullmatch(side_files.NAME, str(name)) for name in side_files.names_in(entries))
-    ):
-        raise FeatshardError(f"{store} lists features that featshard cannot have written. Copy it again.")
-    return entries
-
-
 def _plain(value: object) -> Any:
     """Return a copy that YAML can hold. Snakemake has its own dicts, and a caller's may have paths."""
     if isinstance(value, Mapping):
@@ -199,6 +188,11 @@ def _check_choices(config: Config) -> None:
     stored = owners | {name for name, feature in config.features.items() if feature.common.store}
     for name, source in config.sources.items():
         is_awaited = any(config.sources[other].awaited for other in config.ancestry(name))
+        if not (is_awaited or config.stored_features(name) or source.features):
+            raise FeatshardError(
+                "`features` is missing or empty. Add one, as in `fbank: {extractor: fbank}`. "
+                f"Only a store needs none, and source {name!r} is no finished store."
+            )
         known = stored | (config.stores_features(name).keys() - config.features.keys())
         for chosen in source.features or ():
             if chosen not in known and (chosen in config.features or not is_awaited):

@@ -6,28 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from featshard import extractors
-from featshard.config import FeatureConfig, FeatureSettings, parse_feature
+from featshard.config import FeatureConfig, FeatureSettings, parse_feature, stores
 from featshard.extractors import per_source
 from featshard.extractors.records import Clock, Input, Output, Resources
-from featshard.features import recipe
+from featshard.features import hub, recipe
 from featshard.features.feature import Feature, Storage
 
-_CHOSEN_ENCODINGS = ("npy", "lilcom", "torch")  # the others are an extractor's own
 _ANY_RATE = 16_000
 
 
-def keys_of(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys that a config had for it, but for `from`."""
-    keys = ("extractor", "dtype", "tick_power", *["encoding"] * (entry["encoding"] in _CHOSEN_ENCODINGS))
-    own = recipe.restored(entry["extractor"], entry["settings"])
-    return {key: entry[key] for key in keys if key in entry} | own
-
-
-def config_of(name: str, entry: Mapping[str, Any], keys: Mapping[str, Any]) -> FeatureConfig:
-    config = replace(parse_feature(name, keys, Path.cwd()), part=entry.get("part", ""))
+def to_compute(name: str, entry: Mapping[str, Any], store: Path) -> FeatureConfig:
+    """Return the config that a store's feature was made with, with its model's revision and its centroids."""
+    keys = recipe.restored(entry["extractor"], stores.keys_of(entry, store))
+    if entry["model"] and hub.is_commit(entry["model"]["revision"]):
+        keys["revision"] = entry["model"]["revision"]
+    if "centroids" in entry:
+        keys |= {"clusters": None, "fit": None, "centroids": str(store / entry["centroids"])}
+    config, part = parse_feature(name, keys, Path.cwd()), entry.get("part", "")
     if config.common.source_feats:
         return replace(config, role=name if name in per_source.ROLES else per_source.FEATS)
-    return config
+    return replace(config, part=part, part_of=name.removesuffix(f"_{part}")) if part else config
 
 
 def to_repack(name: str, entry: Mapping[str, Any], reads_audio_alone: bool) -> Feature:
@@ -38,7 +36,7 @@ def to_repack(name: str, entry: Mapping[str, Any], reads_audio_alone: bool) -> F
     return Feature(
         name=name,
         common=FeatureSettings(
-            extractor=entry["extractor"], encoding=encoding if encoding in _CHOSEN_ENCODINGS else "npy"
+            extractor=entry["extractor"], encoding=encoding if encoding in stores.CHOSEN_ENCODINGS else "npy"
         ),
         settings={},
         role="",
@@ -52,7 +50,7 @@ def to_repack(name: str, entry: Mapping[str, Any], reads_audio_alone: bool) -> F
             frame_shape=tuple(shape[framed:]) if is_declared else None,
             framed=framed,
             clock=Clock(rate, entry["hop"], slack=None) if entry["hop"] else None,
-            encoding=None if encoding in _CHOSEN_ENCODINGS else encoding,
+            encoding=None if encoding in stores.CHOSEN_ENCODINGS else encoding,
             allow_nan=True,
         ),
         resources=Resources(gpu="never", itemwise=True),

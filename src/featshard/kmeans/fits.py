@@ -37,12 +37,17 @@ class AtStart:
     recipes: frozenset[str]
 
     @classmethod
-    def of(cls, output: Path) -> "AtStart":
+    def of(cls, output: Path, parents: Collection[Path] = ()) -> "AtStart":
+        """The stores `parents` give the centroids that the output has none for."""
         paths = [
             *sorted(output.glob(f"*/{centroids.PATTERN}")),
             *centroids_folder(output).glob(centroids.PATTERN),
         ]
         found = {str(path): file[1] for path in paths if (file := centroids.intact_file(path))}
+        keys = {provenance.key for provenance in found.values()}
+        for path in (path for store in parents for path in sorted(store.glob(centroids.PATTERN))):
+            if (file := centroids.intact_file(path)) and file[1].key not in keys:
+                found[str(path)] = file[1]
         return cls(found, frozenset(folder.recipe for folder in tar_folders(output)))
 
 

@@ -52,7 +52,9 @@ class Longest:
 
 
 def _stated(item: Item) -> float:
-    return item.duration or (item.origin and item.origin.stated) or 0
+    return (
+        item.duration or (item.stored and item.stored.duration) or (item.origin and item.origin.stated) or 0
+    )
 
 
 def _top(scored: list[tuple[float, Item]]) -> list[tuple[float, Item]]:
@@ -82,7 +84,7 @@ def openable(items: list[Item], row_groups: int = 0) -> list[Item]:
 
 
 def states_its_duration(item: Item) -> bool:
-    return item.duration is not None or bool(item.origin and item.origin.stated)
+    return item.duration is not None or bool(item.stored or (item.origin and item.origin.stated))
 
 
 def _has_room(taken: set[object], key: object, most: int) -> bool:

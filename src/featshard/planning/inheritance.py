@@ -2,18 +2,15 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from featshard import extractors
 from featshard.cache.item_audio import AUDIO_IS_GONE
 from featshard.cache.parents import ParentArrays, ParentFeatures
-from featshard.config import Config, FeatureConfig
+from featshard.config import Config, FeatureConfig, stores
 from featshard.errors import FeatshardError, listed, suggest
-from featshard.features import entries, hub
+from featshard.features import entries
 from featshard.features.feature import Feature
-from featshard.format.dataset import inputs_in
 from featshard.manifest.scan import Scan
 from featshard.planning.source_plan import SourcePlan
 from featshard.sources.augmenting import COLUMN_PREFIX
@@ -37,6 +34,8 @@ class Inheritance:
         return Derivation(self.parents, self._stored) if self.parents else None
 
     def _require_features(self) -> None:
+        if not (self._stored or self._settings.features):
+            raise FeatshardError(f"source {self._source!r} is no store, and the config has no `features`.")
         of_stores = self._config.stores_features(self._source)
         known = [*of_stores, *(one.part_of or name for name, one in self._config.features.items())]
         for name in set(self._settings.features or ()) - {*known, *self._config.features}:
@@ -88,23 +87,15 @@ class Inheritance:
         if name in self._config.features:
             into |= self._config.with_needed([name])
             return
-        if extractors.is_custom(entry["extractor"]) or entry["settings"].get("trust_remote_code"):
+        if stores.runs_code(entry):
             raise FeatshardError(
                 f"source {self._source!r} must compute the feature {name!r} anew, since {why}. It is made by "
                 f"code of its own ({entry['extractor']}), and code that only {store} names is never run. "
                 "Define the feature in this config, or leave it out with the source's `features`."
             )
-        keys, inputs = entries.keys_of(entry), inputs_in(entry)
-        for other in (*inputs, *([entry["like"]] if "like" in entry else ())):
+        for other in stores.needed_by(entry):
             self._restore(other["name"], other, store, why, into)
-        if inputs:
-            keys["from"] = [other["name"] for other in inputs]
-        if entry["model"] and hub.is_commit(entry["model"]["revision"]):
-            keys["revision"] = entry["model"]["revision"]
-        if "centroids" in entry:
-            keys |= {"clusters": None, "fit": None, "centroids": str(store / entry["centroids"])}
-        config = entries.config_of(name, entry, keys)
-        into[name] = replace(config, part_of=name.removesuffix(f"_{config.part}")) if config.part else config
+        into[name] = entries.to_compute(name, entry, store)
 
     def arrays(self, features: Mapping[str, Feature], scan: Scan) -> ParentArrays:
         """Match each feature with a parent's, by recipe and under any name."""
@@ -164,9 +155,9 @@ def _parents(config: Config, source: str) -> list[Parent]:
                 f"source {source!r} is made from {parent!r}, whose store is not finished. "
                 f"Run without `only`, or with {parent!r} in it."
             )
-    stores = {name: config.output / name for name in config.parents(source)}
-    stores |= {str(path): path for path in config.stores(source)}
-    return [Parent(name, path, allows_commands(source)) for name, path in stores.items()]
+    paths = {name: config.output / name for name in config.parents(source)}
+    paths |= {str(path): path for path in config.stores(source)}
+    return [Parent(name, path, allows_commands(source)) for name, path in paths.items()]
 
 
 def _difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:

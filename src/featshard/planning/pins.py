@@ -65,6 +65,16 @@ def known_probe(output: Path, history: History, key: str) -> Probed | None:
     return history.probes.get(key) or next(stored, None)
 
 
+def learn_from(parents: Collection[Path], output: Path, history: History) -> None:
+    """Take over the revisions and probes of stores on disk, so that equal settings find their arrays."""
+    for entry in (*entries(output), *_entries_of(parents)) if parents else ():
+        if entry["model"] and hub.is_commit(revision := entry["model"]["revision"]):
+            used = entry["settings"]
+            history.revisions.setdefault(f"{used.get('model')}@{used.get('revision') or ''}", revision)
+        if "probe" in entry:
+            history.probes.setdefault(entry["probe"]["key"], entry["probe"])
+
+
 def _pin_model(own: NamedModel, output: Path, history: History) -> hub.Model:
     pin = f"{own.model}@{own.revision or ''}"
     revision = history.revisions.get(pin) or _stored_revision(own, output) or own.revision
@@ -86,9 +96,13 @@ def _stored_revision(own: NamedModel, output: Path) -> str | None:
 
 
 def entries(output: Path) -> Iterator[Mapping[str, Any]]:
-    for path in sorted(output.glob(f"*/{DATASET_FILE}")):
+    return _entries_of([path.parent for path in sorted(output.glob(f"*/{DATASET_FILE}"))])
+
+
+def _entries_of(stores: Collection[Path]) -> Iterator[Mapping[str, Any]]:
+    for store in stores:
         with suppress(FeatshardError, KeyError, AttributeError):
-            found = list(read_dataset_file(path.parent)["features"].values())
+            found = list(read_dataset_file(store)["features"].values())
             for entry in found:
                 yield entry
                 found += [*inputs_in(entry), *([entry["like"]] if "like" in entry else [])]

@@ -17,7 +17,7 @@ from featshard.format import staging
 from featshard.format.manifest import MANIFEST_FILE, run_manifest
 from featshard.format.staging import STATE_FOLDER
 from featshard.kmeans.fits import AtStart, Fits
-from featshard.planning import redo
+from featshard.planning import pins, redo
 from featshard.planning.plan import Planner
 from featshard.planning.record import Machine, PlanRecord, Wait
 from featshard.planning.source_plan import SourcePlan
@@ -60,7 +60,10 @@ class Lifecycle:
             history = self._clear()
         status_folder(self.run.folder).mkdir(parents=True)
         (self.run.folder / "sources").mkdir()
-        self.planner = Planner(self.config, history, self.run.folder, AtStart.of(output), self.dry, may_read)
+        on_disk = [store for source in self.config.sources for store in self.config.stores(source)]
+        pins.learn_from(on_disk, output, history)
+        at_start = AtStart.of(output, on_disk)
+        self.planner = Planner(self.config, history, self.run.folder, at_start, self.dry, may_read)
         redo.record(self.planner)
         if self.config.run.submit_all:  # only this host may be able to reach a model's hub
             fits = Fits(self.config, self.only, self.planner.at_start, history.discarded, dry=True)

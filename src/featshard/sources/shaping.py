@@ -126,7 +126,7 @@ def _within_durations(
 
     with ThreadPoolExecutor(8) as pool:  # headers may lie on a remote disk
         while chunk := list(itertools.islice(items, 1 if source.limit else 256)):
-            stated = all(item.duration is not None for item, _, _ in chunk)
+            stated = all(item.stored or item.duration is not None for item, _, _ in chunk)
             durations = map(estimate, chunk) if stated else pool.map(estimate, chunk)
             for (item, file, line), seconds in zip(chunk, durations, strict=True):
                 if seconds is None and item.is_command:

@@ -36,14 +36,26 @@ class Span(NamedTuple):
 
 
 def joined(spans: Sequence[Span], pause: int, most: int) -> Iterator[Span]:
-    """Join sorted spans up to `most`. What goes on for longer is cut at its best pause, past half of that."""
+    """Join spans, which are sorted by their starts, across pauses and up to a length of `most`."""
+    run, end = list[Span](), 0
+    for span in spans:
+        if run and span.start - end >= pause:
+            yield from _of_run(run, end, most)
+            run = []
+        run.append(span)
+        end = max(end, span.end)
+    yield from _of_run(run, end, most)
+
+
+def _of_run(spans: Sequence[Span], run_end: int, most: int) -> Iterator[Span]:
+    """Cut at the best pause among those that leave neither side short."""
     first = 0
     while first < len(spans):
-        start, end, last = spans[first].start, spans[first].end, first + 1
-        cuts = []  # each with its merit, and where the piece would end
-        while last < len(spans) and (gap := spans[last].start - end) < pause:
+        start, end, last, cuts = spans[first].start, spans[first].end, first + 1, []
+        while last < len(spans):
+            gap, rest = spans[last].start - end, run_end - spans[last].start
             worth = gap + _SENTENCE_WORTH * bool(_SENTENCE_END.search(spans[last - 1].label))
-            cuts.append((gap >= 0, 2 * (end - start) >= most, worth, last, end))
+            cuts.append((gap >= 0, 4 * rest >= most, 2 * (end - start) >= most, worth, last, end))
             if max(end, spans[last].end) - start > most:
                 *_, last, end = max(cuts)
                 break
