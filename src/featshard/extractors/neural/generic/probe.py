@@ -221,15 +221,21 @@ def _with_batching(call: Driver, record: Probe, request: Request) -> Probe:
     alone, hop = Batched(call, record, layers), math.ceil(last.hop)
     step = (record.sample_rate // hop + 1) * hop - (last.offset or 0)  # where a frame is gained
 
-    def items(*sizes: int) -> list[np.ndarray]:
+    def item(place: int, size: int) -> np.ndarray:
         """Loud ones lie beside quiet ones with an offset, to show a norm over the batch or its padding."""
-        return [_speech(size, 900 * n) / 30 ** (n % 2) + 0.003 * n for n, size in enumerate(sizes)]
+        return _speech(size, 900 * place) / 30 ** (place % 2) + 0.003 * place
+
+    @functools.cache
+    def by_itself(place: int, size: int) -> list[Any]:
+        return alone([item(place, size)])
 
     def holds(trial: Probe, *sizes: int) -> bool:
         try:
-            return _same(
-                Batched(call, trial, layers, Limits(math.inf, 9))(items(*sizes)), alone(items(*sizes))
+            found = Batched(call, trial, layers, Limits(math.inf, 9))(
+                [item(*one) for one in enumerate(sizes)]
             )
+            by_layer = zip(*(by_itself(*one) for one in enumerate(sizes)), strict=True)
+            return _same(found, list(map(runtime.torch.cat, by_layer)))
         except MemoryError:
             raise
         except Exception:  # the model's own
@@ -242,17 +248,16 @@ def _with_batching(call: Driver, record: Probe, request: Request) -> Probe:
         if holds(padded, longest, step - 1):
             if record.window:
                 return padded
-            if not holds(padded, longest, step):
-                edge = bisect.bisect_left(
-                    range(hop), True, key=lambda more: holds(padded, longest, step + more)
-                )
-                padded = structs.replace(padded, unpadded=edge)
-            within = np.linspace(step + padded.unpadded, step + hop - 1, 4, dtype=int).tolist()
-            if padded.unpadded <= hop // 2 and holds(padded, longest, *within, record.min_samples):
-                return padded
+            edges = range(0, hop // 2 + 1, math.ceil(hop / 8))
+            if (edge := next((n for n in edges if holds(padded, longest, step + n)), None)) is not None:
+                within = np.linspace(step + edge, step + hop - 1, 4, dtype=int).tolist()[1:]
+                if holds(
+                    padded := structs.replace(padded, unpadded=edge), longest, *within, record.min_samples
+                ):
+                    return padded
     if holds(equal := structs.replace(record, batching="equal"), step, step):
         return equal
-    if not _same(alone(items(step)), alone(items(step))):
+    if not _same(by_itself(0, step), alone([item(0, step)])):
         raise _Undrivable("it gives other values each time for the same audio")
     return record
 
