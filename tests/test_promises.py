@@ -26,6 +26,7 @@ RELEASED = json.loads((ROOT / "tests/fixtures/public-names.json").read_text())
 
 def public_names():
     functions = {name: getattr(featshard, name) for name in ("open", "loader", "run")}
+    functions["Store.__init__"] = featshard.Store.__init__
     for kind in (featshard.Store, featshard.Loader):
         functions |= {
             f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if name[0] != "_"
@@ -34,10 +35,12 @@ def public_names():
         name: list(inspect.signature(f).parameters) if callable(f) else [] for name, f in functions.items()
     }
     names["featshard"] = featshard.__all__
+    names |= {kind.__name__: dir(kind) for kind in (featshard.Store, featshard.Loader)}
 
     (parsers,) = (action.choices for action in commands._parser()._actions if action.choices)
     for name, parser in parsers.items():
         names[f"command {name}"] = [flag for action in parser._actions for flag in action.option_strings]
+        names |= {f"{name} --{a.dest}": list(a.choices) for a in parser._actions if a.choices}
     keys = config.schema()["properties"]
     names["config"] = list(keys)
     names["source"] = list(keys["sources"]["additionalProperties"]["anyOf"][1]["properties"])
@@ -190,5 +193,7 @@ def test_the_configs_in_the_docs_are_valid(tmp_path, monkeypatch):
             (tmp_path / named[1]).write_text(code)
     examples = [yaml.safe_load(block) for page in pages for block in blocks(page, "yaml")]
     assert len(examples) >= 4
-    for example in (example for example in examples if "executor" not in example):  # those are profiles
+    for example in (
+        example for example in examples if not {"executor", "config"} & set(example)
+    ):  # those are profiles
         config.parse({"sources": {"a": "a"}, "features": {"f": "fbank"}} | example)

@@ -56,9 +56,7 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     convertible: dict[str, Storage]
     other_types: tuple[str, ...] = ()  # the recipes of these values in every other dtype and encoding
     dependencies: Dependencies | None = None  # of a user's class
-    released_recipes: tuple[
-        str, ...
-    ] = ()  # what featshard 0.2 and 0.1 would call this recipe of such a class
+    released_recipes: tuple[str, ...] = ()  # of such a class; see `upgrade.adopt_recipes`
     also: str | None = None  # what the recipe would be called, had the output not known it by that name
     entry: dict[str, Any] | None = None  # of a store's feature that the config lacks; it is only repacked
 

@@ -74,7 +74,7 @@ def put_in_place(new: Path, summary: Summary, folder: Path, shard: int, output: 
 
 
 def retire(path: Path, output: Path) -> None:
-    """Take a shard's file out of its folder. A tar with sound arrays is kept."""
+    """Take a shard's file out of its folder. An intact tar is kept."""
     kept = _keep(path, output)
     path.unlink(missing_ok=True)
     if kept:

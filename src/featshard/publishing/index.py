@@ -66,7 +66,7 @@ class Publication:
         return self.exists and (self.header is None or feature in self.entries)
 
     def matches(self, features: Sequence[Feature], identities: Identities, held: Sequence[str]) -> bool:
-        """Say whether publishing these features would change nothing, and the store's own files are sound."""
+        """Say whether to publish these features would change nothing, and the store's files are intact."""
         try:
             record, dataset = read_validation(self._store), read_dataset_file(self._store)
         except FeatshardError:

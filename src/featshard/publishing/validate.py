@@ -40,7 +40,7 @@ def validate(
         tars = {}
         for feature in features:
             try:
-                tars[feature.name] = _sound_tar(target, feature, shard, was_reread, on_reread)
+                tars[feature.name] = _valid_tar(target, feature, shard, was_reread, on_reread)
             except ShardError as error:
                 problems.add(str(error))
         if len(tars) < len(features):
@@ -87,7 +87,7 @@ def _mark(tar: Tar, problem: object) -> None:
     Path(tar.path).with_suffix(".damaged").write_text(f"{problem}\n")
 
 
-def _sound_tar(
+def _valid_tar(
     target: Target, feature: Feature, shard: Shard, was_reread: WasReread, on_reread: OnReread
 ) -> Tar:
     tar = Tar(path := target.newest(feature.name, shard.number))

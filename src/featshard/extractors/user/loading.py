@@ -13,7 +13,8 @@ from featshard.errors import FeatshardError
 from featshard.extractors.user import syntax, watch
 from featshard.util.files import file_digest
 
-_added: list[str] = []  # to `sys.path`; the last is that of the class that ran last
+_added: list[str] = []  # to `sys.path`
+_preferred: list[Path] = []  # the root of the class that ran last
 
 
 class Loaded(NamedTuple):
@@ -60,8 +61,9 @@ def module_name(file: Path) -> str:
 
 def prefer(root: Path) -> None:
     """Let imports find the files in `root` before those of other classes, which may have the same names."""
-    if _added[-1:] == [str(root)] or syntax.is_library(root):
+    if _preferred == [root] or syntax.is_library(root):
         return
+    _preferred[:] = [root]
     if str(root) in _added or str(root) not in sys.path:
         _added[:] = [*(other for other in _added if other != str(root)), str(root)]
         sys.path[:] = [*(other for other in sys.path if other not in _added), *reversed(_added)]
@@ -112,6 +114,7 @@ def _forget(name: str) -> None:
 
 
 def _import_file(path: Path) -> ModuleType:
+    _preferred.clear()  # the caller may have changed `sys.path` since
     prefer(root := syntax.import_root(path))
     if root != path.parent:
         return importlib.import_module(module_name(path))

@@ -25,7 +25,7 @@ class Monitor:
         self._holding = {Path(path): file.stamp for path, file in planned.data.items()}
         self._imports: set[tuple[Path, str]] = set()
         self._reported = set(planned.observed.written)
-        self._next_look = 0.0
+        self._next_look, self._writes = 0.0, 0
         _planned_code.update(planned.code)
         for path in map(Path, planned.code):
             self._require_unchanged(path, file_digest(path) if path.is_file() else "")
@@ -35,9 +35,9 @@ class Monitor:
         news = Observed()
         if imports := self._new_imports(seen):
             news.used[self._planned.fingerprint] = imports
-        if (began := time.monotonic()) >= self._next_look:
-            self._look_at_data(set(seen.written), news)
-            seen.written.clear()
+        if (began := time.monotonic()) >= self._next_look or len(seen.written) > self._writes:
+            self._writes = len(written := set(seen.written))
+            self._look_at_data(written, news)
             spent = time.monotonic() - began
             self._next_look = began + spent / _TIME_SHARE * (spent > _QUICK)
         if state and news != Observed():
