@@ -1,6 +1,7 @@
 """A redo goes on until it is whole, and the arrays that it replaced never come back."""
 
 import itertools
+import re
 import shlex
 import shutil
 
@@ -190,3 +191,24 @@ def test_a_redo_that_gives_the_same_bytes_serves_the_jobs_after_it(project):
     project.build()
     redo(project, "y,units")
     assert calls(project) == 6
+
+
+@pytest.mark.parametrize("what", ["x", "train/x"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_source_that_is_made_from_the_store_follows(project, what, fails):
+    project.config["sources"]["part"] = {"from": "train", "where": {"speaker": ["s1", "s2"]}}
+    project.build()
+    redo(project, what, fails)
+    project.config["shard_size"] = 3
+    assert (epochs(project), calls(project)) == ([2] * 6, 6)
+    assert [int(item["x"][0]) for item in featshard.open(project.folder / "results/part")] == [2] * 4
+
+
+def test_the_redo_of_a_copy_points_to_the_original_and_leaves_that_alone(project):
+    project.config["sources"]["part"] = {"from": "train", "where": {"speaker": ["s1", "s2"]}}
+    project.build()
+    project.config["redo"] = "part/x"
+    assert re.search(r"copies 'x' from .*/train, .* Redo the feature there", project.forecast())
+    redo(project, "part/x")
+    project.config["shard_size"] = 3
+    assert (epochs(project), calls(project)) == ([1] * 6, 0)

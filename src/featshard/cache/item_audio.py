@@ -23,20 +23,20 @@ class ItemAudio:
     """Its methods raise ItemError where the audio is at fault."""
 
     __slots__ = (
+        "_audio",
         "_contents",
         "_fault",
         "_item",
         "_levels",
         "_resampled",
         "_root",
-        "_sound",
         "_sources",
         "known_duration",
     )
 
     def __init__(self, item: Item, root: str) -> None:
         self._item, self._root = item, root
-        self._sound: Audio | None = None
+        self._audio: Audio | None = None
         self._sources: list[Audio] | None = None
         self._resampled: dict[int, np.ndarray] = {}
         self._contents: dict[bool, int] = {}
@@ -46,17 +46,17 @@ class ItemAudio:
 
     @property
     def is_decoded(self) -> bool:
-        return self._sound is not None
+        return self._audio is not None
 
     def decode(self, feature: Feature) -> float:
         """Decode now, and return the seconds. A fault is raised by the call that needs the samples."""
         try:
-            return sum([sound.duration for sound in self.sounds(feature)])
+            return sum([one.duration for one in self.decoded(feature)])
         except Exception as error:
             self._fault = error
             return 0.0
 
-    def sounds(self, feature: Feature) -> list[Audio]:
+    def decoded(self, feature: Feature) -> list[Audio]:
         """Return the item's audio or, for a feature that reads those, the sources of its mixture."""
         if self._fault:
             fault, self._fault = self._fault, None
@@ -67,10 +67,10 @@ class ItemAudio:
             if self._sources is None:
                 self._sources = [audio.load(part.item, self._root) for part in self._item.sources or ()]
             return self._sources
-        if self._sound is None:
-            self._sound = self._load()
-            self.known_duration = self._sound.duration
-        return [self._sound]
+        if self._audio is None:
+            self._audio = self._load()
+            self.known_duration = self._audio.duration
+        return [self._audio]
 
     def _load(self) -> Audio:
         """Arrays of other audio must never join those that an item has from its parent."""
@@ -80,13 +80,13 @@ class ItemAudio:
             return replace(audio.load(stored.copy, self._root), known_duration=stored.duration)
         if stored.is_gone:
             raise ItemError(AUDIO_IS_GONE)
-        sound = audio.load(self._item, self._root)
-        if sound.duration != stored.duration or (stored.content and sound.checksum() != stored.content):
+        loaded = audio.load(self._item, self._root)
+        if loaded.duration != stored.duration or (stored.content and loaded.checksum() != stored.content):
             raise ItemError(
                 "the audio has changed since the store that it comes from was made. "
                 "Restore the file, or bring that store up to date"
             )
-        return sound
+        return loaded
 
     def duration(self) -> float:
         if self.known_duration is None:
@@ -96,8 +96,8 @@ class ItemAudio:
     def levels(self, feature: Feature) -> tuple[float, float] | None:
         if not feature.reads_audio or self._reads_sources(feature):
             return None
-        if self._levels is None and self._sound:
-            self._levels = self._sound.levels()
+        if self._levels is None and self._audio:
+            self._levels = self._audio.levels()
         return self._levels
 
     def learn_from(self, entry: Entry) -> None:
@@ -110,7 +110,7 @@ class ItemAudio:
     def content(self, feature: Feature) -> int:
         """Return a checksum of the samples, and of all else that the feature reads."""
         if (kind := self._reads_sources(feature)) not in self._contents:
-            contents = [sound.checksum() for sound in self.sounds(feature)]
+            contents = [one.checksum() for one in self.decoded(feature)]
             self._contents[kind] = checksum(repr(contents).encode()) if kind else contents[0]
         return feature.key_with(self._item, self._contents[kind])
 
@@ -122,16 +122,16 @@ class ItemAudio:
         if self._item.origin and feature.reads_audio:
             example.channels = self._item.origin.channels
         if feature.input.sample_rate:
-            sounds = self.sounds(feature)
+            decoded = self.decoded(feature)
             example.audio, example.sources = (
-                (None, sounds) if self._reads_sources(feature) else (sounds[0], ())
+                (None, decoded) if self._reads_sources(feature) else (decoded[0], ())
             )
-            example.warnings += [warning for sound in sounds for warning in sound.warnings]
+            example.warnings += [warning for one in decoded for warning in one.warnings]
         return example
 
     def release(self) -> None:
         """Free the samples. What was worked out from them stays."""
-        self._sound, self._sources, self._resampled = None, None, {}
+        self._audio, self._sources, self._resampled = None, None, {}
 
     def _reads_sources(self, feature: Feature) -> bool:
         return bool(self._item.sources) and feature.reads_sources

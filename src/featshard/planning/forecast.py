@@ -11,6 +11,7 @@ import numpy as np
 from featshard.cache import timing
 from featshard.cache.history import History
 from featshard.config import Config
+from featshard.config.selection import selections
 from featshard.errors import listed, plural
 from featshard.extractors.kmeans import FitSettings, KmeansSettings
 from featshard.features.feature import with_inputs
@@ -105,6 +106,7 @@ def of_source(
     )
     forecast.files = len(found.shards) * len(plan.tasks) + _FILES_PER_STORE
     warnings += [*_source_warnings(plan), *_too_long(plan, config), *_outgrown_fits(plan, config)]
+    warnings += _redone_in_vain(plan, config)
     warnings += [f"feature {name!r}: {text}" for name, one in plan.features.items() for text in one.warnings]
     warnings += [f"feature {name!r}: {cause}" for name, cause in plan.unavailable.items()]
     forecast.remarks = [*_advice(plan, record, scheduler), *(f"warning: {text}" for text in warnings)]
@@ -122,6 +124,20 @@ def _fit(plan: SourcePlan, record: PlanRecord, fit: PendingFit) -> str:
         f"fit for {name}: 1 {'GPU' if job.rule == 'fit_gpu' else 'CPU'} job learns {settings.clusters:,} "
         f"centroids from up to {(settings.fit or FitSettings()).hours:g} h of {upstream}, {way}"
     )
+
+
+def _redone_in_vain(plan: SourcePlan, config: Config) -> Iterator[str]:
+    redo = selections(config)[1]
+    for name in (name for name in plan.tasks if redo.has_some(plan.name, name)):
+        holders = [Path(parent.store) for parent in plan.parents.parents if name in parent.names]
+        stay = [
+            str(one) for one in holders if one.parent != config.output or not redo.has_some(one.name, name)
+        ]
+        if stay:
+            yield (
+                f"source {plan.name!r} copies {name!r} from {listed(stay)}, so its redo computes none of "
+                "those arrays. Redo the feature there, and this source follows."
+            )
 
 
 def _tracked_files(plan: SourcePlan) -> Iterator[str]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from featshard.cache import upgrade
+from featshard.config import Config
 from featshard.config.selection import selections
 from featshard.errors import FeatshardError, ShardError
 from featshard.features.feature import Feature
@@ -36,10 +37,20 @@ def record(planner: Planner) -> None:
             shards = {n for folder in own for n, _ in shard_files(folder.path) if redo.has(source, name, n)}
             if name in config.stored_features(source):
                 history.to_redo.setdefault(f"{source}/{name}", set()).update(shards)
+            if feature and _is_copied(config, source, feature):
+                continue
             recipes = (
                 {*feature.recipes, *feature.other_types} if feature else {folder.recipe for folder in own}
             )
             _rule_out(planner, source, name, _with_derived(recipes, made_from), features)
+
+
+def _is_copied(config: Config, source: str, feature: Feature) -> bool:
+    """A source takes such a feature from those that it is made from. Only their redo gives new arrays."""
+    settings, parents = config.sources[source], config.parents(source)
+    if settings.changes_audio or (settings.columns and (feature.reads_text or feature.columns)):
+        return False
+    return bool(parents) and all(feature.name in config.stored_features(parent) for parent in parents)
 
 
 def _with_derived(recipes: set[str], made_from: Mapping[str, list[str]]) -> set[str]:
