@@ -55,9 +55,7 @@ def test_on_a_terminal_the_progress_line_is_redrawn(project):
     os.close(terminal)
     gate.reached()
     seen = ""
-    while not re.search(
-        r"\x1b\[2Kslow: (8|9|10|11) of 12 items, [\d,.]+ x real time, [\d.]+ s left", seen
-    ):
+    while not re.search(r"\x1b\[2Kslow: (8|9|10|11) of 12 items, [\d,.]+ x real time, [\d.]+ s left", seen):
         seen += os.read(screen, 4096).decode()
     gate.release()
     while "Read it in Python" not in seen:

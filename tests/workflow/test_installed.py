@@ -5,9 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import ROOT, assert_tidy
 
 
@@ -46,6 +48,18 @@ def test_reading_needs_four_libraries(project):
         [sys.executable, "-S", "-c", code, store.path], env={"PYTHONPATH": str(few)}, text=True
     )
     assert shape == "(40, 80)\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "extras"),
+    [("base", ""), ("models", "models pitch torchaudio vad tokenizer phonemes quality lilcom")],
+)
+def test_a_conda_environment_has_all_that_its_jobs_import(name, extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {one for one in project["dependencies"] if not one.startswith(("snakemake", "jinja2", "matplot"))}
+    needed |= {one for extra in extras.split() for one in project["optional-dependencies"][extra]}
+    listed = yaml.safe_load((ROOT / f"envs/{name}.yaml").read_text())["dependencies"][-1]["pip"]
+    assert {one.replace(" ", "") for one in listed} == needed
 
 
 @pytest.mark.skipif(
