@@ -89,10 +89,17 @@ def test_each_item_is_kept_and_its_copies_say_what_was_drawn(made):
     assert made.plan() == {} and "warning" not in made.forecast().lower()
 
 
-@pytest.mark.slow
-def test_copies_equal_those_of_lhotses_reverb_rir_and_mix(made):
+@pytest.fixture
+def lhotse(monkeypatch):
+    """On some Intel CPUs, PyTorch 2.16's inverse FFT of 22,500 points is 6 % off. Powers of two are right."""
     import lhotse
 
+    monkeypatch.setattr(lhotse.augmentation.utils, "next_fast_len", lambda size: 1 << size.bit_length())
+    return lhotse
+
+
+@pytest.mark.slow
+def test_copies_equal_those_of_lhotses_reverb_rir_and_mix(made, lhotse):
     def cut(path):
         return lhotse.Recording.from_file(made.folder / path).to_cut()
 
@@ -111,9 +118,7 @@ def test_copies_equal_those_of_lhotses_reverb_rir_and_mix(made):
 
 
 @pytest.mark.slow
-def test_a_recorded_response_of_eight_channels_gives_what_lhotse_gives(project, shared_data):
-    import lhotse
-
+def test_a_recorded_response_of_eight_channels_gives_what_lhotse_gives(project, shared_data, lhotse):
     path = shared_data / "formats/test/fixtures/rir/real_8ch.wav"
     store = with_pools(project.add(1), noise=None, reverb=str(path)).build()
     clean = lhotse.Recording.from_file(project.audio(0)).to_cut()
