@@ -188,12 +188,10 @@ def test_the_python_of_the_readme_and_the_store_page_runs(project):
 def test_the_configs_in_the_docs_are_valid(tmp_path, monkeypatch):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     monkeypatch.chdir(tmp_path)
-    for code in blocks("docs/extractors.md", "python"):
+    for code in (code for page in pages for code in blocks(page, "python")):
         if named := re.match(r"# (\w+\.py)\n", code):
             (tmp_path / named[1]).write_text(code)
     examples = [yaml.safe_load(block) for page in pages for block in blocks(page, "yaml")]
     assert len(examples) >= 4
-    for example in (
-        example for example in examples if not {"executor", "config"} & set(example)
-    ):  # those are profiles
+    for example in (one for one in examples if not {"executor", "config"} & set(one)):  # those are profiles
         config.parse({"sources": {"a": "a"}, "features": {"f": "fbank"}} | example)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tarfile
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -114,6 +115,7 @@ def test_the_quick_test_for_finite_values_equals_numpys(values):
 def test_small_files_are_prefetched_once_and_all_else_is_passed_over(tmp_path, monkeypatch):
     advised = []
     monkeypatch.setattr(os, "posix_fadvise", lambda file, start, size, advice: advised.append(size))
+    monkeypatch.setattr(os, "preadv", Mock(side_effect=BlockingIOError))  # none is in the page cache
     for name, size in (("first", 10), ("long", 9 << 20), ("command", 20), ("last", 30)):
         (tmp_path / name).write_bytes(bytes(size))
     os.mkfifo(tmp_path / "pipe")

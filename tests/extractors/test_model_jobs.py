@@ -407,4 +407,5 @@ def test_init_writes_float16_for_speech_encoders_and_keeps_tokens_exact(tmp_path
     init.write_config(EXAMPLE, tmp_path / "config.yaml", preset, None, False)
     features = config.parse(yaml.safe_load((tmp_path / "config.yaml").read_text())).features.values()
     precisions = {it.common.extractor: it.own.precision for it in features if hasattr(it.own, "precision")}
-    assert precisions == {"asr": {}, "tts": {"codec": "float32"}}.get(preset, {"ssl": "float16"})
+    raw = {"transcribe": "float16", "align": "float32", "quality": "float32"}
+    assert precisions == {"asr": {}, "tts": {"codec": "float32"}, "raw": raw}.get(preset, {"ssl": "float16"})

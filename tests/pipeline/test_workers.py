@@ -1,10 +1,13 @@
 """A job in several processes, and jobs that take turns on a card."""
 
 import os
+import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import soundfile
 from helpers import RATE, assert_tidy, contents, is_alive, speech, wait_until
@@ -82,9 +85,9 @@ def test_a_killed_process_ends_its_job_and_leaves_no_other(one_job, victim):
     assert finished.items() <= one_job.tars().items() and len(one_job.open()) == 24
 
 
-def test_processes_stay_within_the_memory_of_their_job():
-    import resource
-
+def test_processes_stay_within_the_memory_of_their_job(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 40))
+    monkeypatch.setattr(capacity, "_cgroup_limits", list)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     counts = [capacity.processes_in_memory(os.cpu_count(), int(peak * share)) for share in (0.5, 2.5, 3.5)]
     assert counts == [1, 1, 2]

@@ -56,7 +56,9 @@ def test_reading_needs_four_libraries(project):
 )
 def test_a_conda_environment_has_all_that_its_jobs_import(name, extras):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = {one for one in project["dependencies"] if not one.startswith(("snakemake", "jinja2", "matplot"))}
+    needed = {
+        one for one in project["dependencies"] if not one.startswith(("snakemake", "jinja2", "matplot"))
+    }
     needed |= {one for extra in extras.split() for one in project["optional-dependencies"][extra]}
     listed = yaml.safe_load((ROOT / f"envs/{name}.yaml").read_text())["dependencies"][-1]["pip"]
     assert {one.replace(" ", "") for one in listed} == needed

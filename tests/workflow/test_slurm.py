@@ -163,7 +163,7 @@ def test_only_other_audio_goes_on_from_its_comparison_and_a_full_queue_is_waited
     project.build()
     for number in range(MANY):
         os.utime(project.audio(number), (1e9, 1e9))
-    soundfile.write(project.audio(15), speech(1, seed=99), RATE)
+    soundfile.write(project.audio(MANY - 1), speech(1, seed=99), RATE)
     exit_codes = spy_on_sbatch(project)
     result = project.run(*SMALL, "--retries", "0", "--default-resources", "slurm_partition=single")
     assert (result.written, any(exit_codes())) == ({"train/fbank/1"}, True)
