@@ -3,7 +3,7 @@ BIN := .venv/bin
 FLOORS ?= .venv/floors
 PACKAGING := pyproject.toml $(shell find src -name "*.c")
 
-.PHONY: example example-model test test-floors lint schema
+.PHONY: example example-model test test-quick test-floors lint schema
 
 example: .venv/.core
 	$(BIN)/snakemake --cores 2
@@ -13,6 +13,12 @@ example-model: .venv/.models
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2
+
+QUICK := $(addprefix tests/,audio config features format runs sources pipeline/test_reruns.py \
+	pipeline/test_validation.py test_layout.py test_promises.py test_store.py)
+
+test-quick: .venv/.quick
+	$(BIN)/pytest --numprocesses 2 --quick -m "not slow" -r fE $(QUICK)
 
 # The models' tests under the oldest PyTorch and transformers that pyproject.toml allows. It installs 6 GB.
 test-floors:
@@ -37,6 +43,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.models .venv/.dev: .venv/.%: $(PACKAGING) | $(BIN)/python
+.venv/.models .venv/.quick .venv/.dev: .venv/.%: $(PACKAGING) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@ .venv/.core

@@ -14,6 +14,7 @@ from hypothesis import settings
 from featshard.format import sums_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=12)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel
 
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--quick"):
+        settings.load_profile("quick")
         sys.meta_path.insert(0, WithoutPyTorch())
         Project.start = lambda *_, **__: pytest.skip("`--quick` starts no command")
 

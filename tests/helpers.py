@@ -42,7 +42,7 @@ def _tape():
 def speech(seconds: float, seed: int = 0) -> np.ndarray:
     """Return synthetic speech at 16 kHz, on the 16-bit grid, over faint noise as a recording has."""
     random, count = np.random.default_rng(seed), round(seconds * RATE)
-    samples = np.resize(np.roll(_tape(), -random.integers(len(_tape()))), count)
+    samples = _tape().take(random.integers(len(_tape())) + np.arange(count), mode="wrap")
     return (np.rint(samples * 32768 + random.normal(0, 20, count)) / 32768).astype(np.float32)
 
 

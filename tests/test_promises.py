@@ -170,6 +170,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
+@pytest.mark.slow
 def test_the_python_of_the_readme_and_the_store_page_runs(project):
     project.config = {
         "output": "results",
@@ -194,4 +195,4 @@ def test_the_configs_in_the_docs_are_valid(tmp_path, monkeypatch):
     examples = [yaml.safe_load(block) for page in pages for block in blocks(page, "yaml")]
     assert len(examples) >= 4
     for example in (one for one in examples if not {"executor", "config"} & set(one)):  # those are profiles
-        config.parse({"sources": {"a": "a"}, "features": {"f": "fbank"}} | example)
+        config.parse({"sources": {"a": "a"}, "features": {"fbank": "fbank"}} | example)

@@ -84,6 +84,11 @@ def _check_size(values: object) -> None:
 class _Scanner(Scanner):
     """Ends a key at its colon in `{layers:[6], duration:}` and `*name: 1`, as Snakemake's PyYAML does."""
 
+    def fetch_flow_collection_start(self, *arguments: Any, **options: Any) -> None:
+        if self.flow_level > MAX_DEPTH:  # the scanner would take seconds to reach Python's own limit
+            raise RecursionError
+        super().fetch_flow_collection_start(*arguments, **options)
+
     def scan_plain(self) -> Any:
         token = super().scan_plain()
         return self._before_colon(token) if self.flow_level and self.reader.peek() in ",[]{}" else token
