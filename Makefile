@@ -14,8 +14,8 @@ example-model: .venv/.models
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2
 
-QUICK := $(addprefix tests/,audio config features format runs sources pipeline/test_reruns.py \
-	pipeline/test_validation.py test_layout.py test_promises.py test_store.py)
+QUICK := $(addprefix tests/,audio config format sources features/test_recipes.py pipeline/test_validation.py \
+	test_layout.py test_promises.py test_store.py)
 
 test-quick: .venv/.quick
 	$(BIN)/pytest --numprocesses 2 --quick -m "not slow" -r fE $(QUICK)

@@ -186,6 +186,7 @@ def test_the_python_of_the_readme_and_the_store_page_runs(project):
     subprocess.run([sys.executable, "-c", code], cwd=project.folder, check=True)
 
 
+@pytest.mark.slow
 def test_the_configs_in_the_docs_are_valid(tmp_path, monkeypatch):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     monkeypatch.chdir(tmp_path)

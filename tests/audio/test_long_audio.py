@@ -16,6 +16,7 @@ from featshard.audio import long
 from featshard.errors import FeatshardError, ItemError
 from featshard.items import Item, Origin
 
+pytestmark = pytest.mark.slow
 STEREO = np.stack([speech(3.01, 1), speech(3.01, 2)], axis=1)
 FEATURES = {
     "fbank": {"extractor": "fbank"},

@@ -21,6 +21,7 @@ import featshard
 from featshard import FeatshardError
 from featshard.format import remote, retry
 
+pytestmark = pytest.mark.slow
 LOCAL = featshard.open(SMALL_STORE)
 FAULTS = [503, 429, "drop", "cut", "short", "empty", "page"]
 

@@ -10,6 +10,8 @@ import featshard
 from featshard import FeatshardError
 from featshard.publishing import retention
 
+pytestmark = pytest.mark.slow
+
 
 def everything(store):
     return [(item["id"], item["text"], [item[name].tobytes() for name in store.features]) for item in store]

@@ -230,6 +230,7 @@ ENDLESS = {
 
 
 @pytest.mark.parametrize("kind", ENDLESS)
+@pytest.mark.slow
 def test_an_endless_manifest_is_refused_early(project, monkeypatch, kind):
     monkeypatch.setattr(ids, "MAX_REPEATS", 1000)
     monkeypatch.setattr(delimited, "MAX_EMPTY_ROWS", 1000)

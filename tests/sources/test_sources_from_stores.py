@@ -13,6 +13,7 @@ import featshard
 from featshard.errors import FeatshardError
 from featshard.runs import direct, status
 
+pytestmark = pytest.mark.slow
 CODE = """
 import pathlib
 import numpy as np
@@ -273,7 +274,7 @@ def test_a_store_is_repacked_without_its_audio_its_code_or_any_feature_in_the_co
     assert_up_to_date(project)
 
 
-@pytest.mark.parametrize("release", [pytest.param("store-v1", marks=pytest.mark.slow), "store-v1-0.2"])
+@pytest.mark.parametrize("release", ["store-v1", "store-v1-0.2"])
 def test_a_released_store_is_a_source(project, release):
     path = str(ROOT / "tests/fixtures" / release)
     project.config = {"output": "results", "sources": {"train": {"path": path, "limit": 2}}}
@@ -418,7 +419,6 @@ def test_an_output_that_read_a_store_as_tars_keeps_that_reading(project, tmp_pat
     assert project.build().features == ("mfcc", "audio", "fbank")
 
 
-@pytest.mark.slow
 def test_one_run_of_snakemake_makes_a_chain_of_sources(project):
     clean = {"from": "train", "where": {"seconds": {"min": 0.6}}, "features": ["seconds", "fbank"]}
     sources = {"dev": {"from": "clean", "portion": 0.5}, "clean": clean, "train": train("seconds")}
