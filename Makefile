@@ -12,7 +12,7 @@ example-model: .venv/.models
 	$(BIN)/snakemake --cores 2 --configfile config/with-model.yaml
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 3 # on two cores too: the Slurm tests mostly wait
 
 QUICK := $(addprefix tests/,audio config format sources features/test_recipes.py pipeline/test_validation.py \
 	test_layout.py test_promises.py test_store.py)
