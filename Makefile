@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 FLOORS ?= .venv/floors
 PACKAGING := pyproject.toml $(shell find src -name "*.c")
+# Compiling all of PyTorch and the peers would take minutes, so Python keeps the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: example example-model test test-quick test-floors lint schema
 
@@ -44,5 +46,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.models .venv/.quick .venv/.dev: .venv/.%: $(PACKAGING) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@ .venv/.core

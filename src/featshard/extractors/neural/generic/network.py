@@ -97,8 +97,8 @@ class Generic(Family):
         return list(range(self.depth if self._request.task == "tokens" else self.depth + 2))
 
     def test_batch(self) -> list[np.ndarray]:
-        sizes = (2 * self.rate,) if self.probe.window else (2 * self.rate, 2 * self.rate - 1999)
-        sizes = tuple(min(size, self.probe.longest or size) for size in sizes)
+        sizes = [2 * self.rate] if self.probe.window else [2 * self.rate, 2 * self.rate - 1999]
+        sizes = [min(size, self.probe.longest or size) for size in sizes]
         return [np.resize(speech_sample()[9000 * n :], size) for n, size in enumerate(sizes)]
 
     def load(self, ops: "Plain", layers: Sequence[int]) -> Model:
