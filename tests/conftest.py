@@ -1,5 +1,6 @@
 import compileall
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -17,6 +18,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=12)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # a job's idle threads would spin on the others' cores
+COMPILING = pytest.StashKey()
 
 
 class WithoutPyTorch:
@@ -38,9 +41,24 @@ def pytest_configure(config):
         Project.start = lambda *_, **__: pytest.skip("`--quick` starts no command")
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
     """Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package anew."""
     compileall.compile_dir(ROOT / "src", quiet=2)
+    config = session.config
+    if config.pluginmanager.has_plugin("dsession") and not config.getoption("--quick"):
+        # The peers import librosa with no lock, so its cache must be whole before the workers start.
+        code = "from featshard.extractors.librosa_import import import_pyin; import_pyin()"
+        config.stash[COMPILING] = subprocess.Popen([sys.executable, "-c", code])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node):
+    if compiling := node.config.stash.get(COMPILING, None):
+        compiling.wait()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk PyTorch's modules, and copy their pages in a fork
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from featshard.errors import FeatshardError
 from featshard.extractors.autocorrelation import Tracker
 from featshard.extractors.base import Context, Extractor
+from featshard.extractors.librosa_import import import_pyin
 from featshard.extractors.records import ITEMWISE, Input, Output, Resources
 from featshard.extractors.spectral.mel import Mel, hann_window
-from featshard.util.extras import optional
 from featshard.util.files import digest
 from featshard.util.settings import Settings
 
@@ -194,7 +194,7 @@ class _Pyin:
         }
 
     def load(self) -> None:
-        self._pyin = optional("librosa", "pitch", "`pitch` with `method: pyin`").pyin
+        self._pyin = import_pyin()
 
     def __call__(self, signal: np.ndarray) -> np.ndarray:
         signal = signal.astype(np.float64)
