@@ -173,6 +173,7 @@ def test_the_probe_is_a_job_that_runs_once(project, saved):
     }
     plan = project.forecast()
     assert "not known until a job has probed" in plan and "fbank: 1 CPU job" in plan
+    assert plan.count("for its frame rate and shape") == 1
     result = project.run()
     assert result.jobs["probe"] == 1 and "in padded batches" in result.text and "leaked" not in result.text
     store = project.open()

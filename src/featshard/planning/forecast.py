@@ -17,7 +17,7 @@ from featshard.extractors.kmeans import FitSettings, KmeansSettings
 from featshard.features.feature import with_inputs
 from featshard.kmeans.fits import PendingFit
 from featshard.planning.arrays import LARGE_SOURCE
-from featshard.planning.record import Forecast, PlanRecord
+from featshard.planning.record import Forecast, PlanRecord, reasons
 from featshard.planning.schedule import Scheduler
 from featshard.planning.source_plan import SourcePlan, Task
 from featshard.publishing import retention
@@ -181,7 +181,7 @@ def _outgrown_fits(plan: SourcePlan, config: Config) -> Iterator[str]:
 
 
 def _afterwards(plan: SourcePlan, record: PlanRecord, keep_days: float) -> Iterator[str]:
-    if probes := [wait.why for wait in record.waits if wait.probe]:
+    if probes := reasons(wait for wait in record.waits if wait.probe):
         yield f"then: it is planned again, once {listed(probes)}"
     elif record.waits:
         yield "then: it is planned again, with what the comparison of its audio has found"

@@ -1,5 +1,6 @@
 """A source's plan as the run needs it. Jobs read this record, never the config, which may be edited."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -38,8 +39,13 @@ class Wait(msgspec.Struct, frozen=True):
 
     @classmethod
     def for_probe(cls, spec: ProbeSpec) -> "Wait":
-        why = f"a job has probed {spec.model.name} for the frame rate and shape of {spec.feature}"
+        why = f"a job has probed {spec.model.name} for its frame rate and shape"
         return cls("probe", spec.feature, why, spec)
+
+
+def reasons(waits: Iterable[Wait]) -> list[str]:
+    """Features of one model wait for the same thing, so it is said once."""
+    return list(dict.fromkeys(wait.why for wait in waits))
 
 
 class Forecast(msgspec.Struct):

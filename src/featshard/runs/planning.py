@@ -13,7 +13,7 @@ from featshard.format.manifest import open_manifest
 from featshard.kmeans.fits import AtStart
 from featshard.planning import forecast
 from featshard.planning.plan import MustWait, Planner
-from featshard.planning.record import Changes, Machine, PlanRecord, Wait
+from featshard.planning.record import Changes, Machine, PlanRecord, Wait, reasons
 from featshard.planning.schedule import Scheduler
 from featshard.planning.source_plan import SourcePlan
 from featshard.runs.run import Run
@@ -95,7 +95,7 @@ def plan_round(
 
 
 def with_waits(record: PlanRecord, waits: list[Wait]) -> PlanRecord:
-    record.waits, record.forecast = waits, forecast.of_waiting(record.source, [wait.why for wait in waits])
+    record.waits, record.forecast = waits, forecast.of_waiting(record.source, reasons(waits))
     return record
 
 

@@ -8,7 +8,7 @@ from featshard.cache.history import History, TarStatus, read_statuses, run_folde
 from featshard.config import Config
 from featshard.errors import SHOWN_PROBLEMS, plural
 from featshard.format.tar import damage_mark
-from featshard.planning.record import Machine
+from featshard.planning.record import Machine, reasons
 from featshard.planning.source_plan import SourcePlan
 from featshard.runs.lifecycle import Lifecycle
 from featshard.runs.liveness import Liveness
@@ -78,7 +78,7 @@ def status(config: Config) -> dict[str, Any]:
     def of_source(name: str) -> dict[str, Any]:
         errors = [error for folder in folders for error in _step_errors(folder, name)]
         if not (plan := life.details.get(name)):
-            waits = [wait.why for wait in life.plans[name][0].waits]
+            waits = reasons(life.plans[name][0].waits)
             return {"complete": False, "items": None, "errors": errors, "features": {}, "waits_until": waits}
         features = {
             one: _feature_status(plan, one, reported, live) | {"time": _time(plan, life.planner.history, one)}
