@@ -31,6 +31,7 @@ from featshard.extractors.base import Example
 from featshard.features import hub
 from featshard.features.building import make_feature
 from featshard.features.engine import Engine
+from featshard.items import MAX_ITEM_SECONDS
 
 Work = Callable[[Sequence[np.ndarray]], list[Any]]
 
@@ -64,7 +65,7 @@ class Bench:
         path.parent.mkdir(exist_ok=True)
         with soundfile.SoundFile(path, "w", RATE, 1) as file:
             for wave in self.recording(seconds, seed):
-                file.write(wave)
+                file.write(wave[: MAX_ITEM_SECONDS * RATE - file.frames])
 
     def ours(self, texts: Sequence[str] = (), **settings: Any) -> Work:
         """Return what a job does with decoded audio."""
