@@ -44,6 +44,8 @@ from featshard.util.files import atomic, digest
 MAX_ID_LENGTH = 1000
 MAX_PATH_LENGTH = 4000
 _CHUNK = 4000
+_CACHED_CHUNK = 500  # items that stay in the processor's cache for all passes over them
+_FEW_SHARDS = 8  # a chunk that is spread over more must be large, or the manifest's blocks are tiny
 _ITEMS_BETWEEN_LOOKS = 16 * _CHUNK  # for a manifest of endless repeats
 _encode_lines = msgspec.json.Encoder(order="deterministic").encode_lines
 
@@ -136,11 +138,11 @@ def scan(
     )
     digests: dict[int, _ShardDigests] = defaultdict(lambda: _ShardDigests(features))
     survey, sample, tally, all_hashes = ColumnSurvey(), sampling.Sample(), Summarizer(), bytearray()
-    longest = sampling.Longest()
+    longest, size = sampling.Longest(), _CHUNK
     located = mark_files.attached(reader.items, reader.root, marks_paths, reader.report)
 
     with _rare_collection(), ManifestWriter(manifest) if manifest else nullcontext() as writer:
-        while chunk := list(itertools.islice(located, _CHUNK)):
+        while chunk := list(itertools.islice(located, size)):
             chunk = _usable(chunk, problems)
             items = [item for item, _, _ in chunk]
             hashes = np.array([id_hash(item.id) for item in items], np.uint64)
@@ -153,13 +155,15 @@ def scan(
             sample.add(items)
             tally.add(items)
             seconds_of = functools.partial(_seconds, chunk, reader.root, problems)
-            for shard, places in _groups(assigner.assign(hashes, seconds_of)):
+            groups = list(_groups(assigner.assign(hashes, seconds_of)))
+            size = _CACHED_CHUNK if len(groups) <= _FEW_SHARDS else _CHUNK
+            for shard, places in groups:
                 block = [items[place] for place in places.tolist()]
                 digests[shard].add(block, stamps and [stamps[place] for place in places.tolist()])
                 if writer and (only is None or shard in only):
                     writer.add(shard, block, hashes[places])
-            is_time_to_look = tally.items > _CHUNK and tally.items % _ITEMS_BETWEEN_LOOKS < _CHUNK
-            if is_time_to_look and 2 * len(np.unique(hashes)) < len(hashes):
+            is_time_to_look = tally.items > _CHUNK and tally.items % _ITEMS_BETWEEN_LOOKS < len(items)
+            if is_time_to_look and _mostly_repeats(all_hashes[-8 * _CHUNK :]):
                 stopped = f" Reading stopped after {tally.items:,} items, since most ids there repeat."
                 break
 
@@ -216,6 +220,11 @@ def scan(
         {number: dict(state.parents) for number, state in digests.items() if state.parents},
         {number: state.without_audio for number, state in digests.items() if state.without_audio},
     )
+
+
+def _mostly_repeats(packed: bytearray) -> bool:
+    hashes = np.frombuffer(packed, np.uint64)
+    return 2 * len(np.unique(hashes)) < len(hashes)
 
 
 def _way_without_audio(store: Path, derivation: Derivation | None) -> str:

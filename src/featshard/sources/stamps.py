@@ -15,12 +15,12 @@ def stamp_keys(names: Sequence[str], root: str, large: dict[str, int]) -> dict[s
     """A missing file has the key 0. `large` gets the sizes of large files."""
     unique, prefix = list(dict.fromkeys(names)), os.path.join(root, "")  # noqa: PTH118
     paths = [name if name.startswith("/") else prefix + name for name in unique]
-    started = time.perf_counter()
-    found: list[Stamp] = [stamp_of(path) for path in paths[:32]]
-    if time.perf_counter() - started > 32 * _SLOW_STAT:
+    tried, started = max(4, len(paths) // 128), time.perf_counter()
+    found: list[Stamp] = [stamp_of(path) for path in paths[:tried]]
+    if time.perf_counter() - started > tried * _SLOW_STAT:
         with ThreadPoolExecutor(16) as pool:
-            found += pool.map(stamp_of, paths[32:])
+            found += pool.map(stamp_of, paths[tried:])
     else:
-        found += map(stamp_of, paths[32:])
+        found += map(stamp_of, paths[tried:])
     large |= {n: s[0] for n, s in zip(unique, found, strict=True) if s and s[0] > LARGE_FILE}
     return dict(zip(unique, map(stamp_key, found), strict=True))
