@@ -79,8 +79,7 @@ def computed(engine, *waves, texts=None):
     results = engine.extractor.start([engine.prepare(example) for example in examples])()
     parts = [feature.part for feature in engine.features]
     return [
-        {part: one.arrays[n] for part, one in zip(parts, results, strict=True)}
-        | {"warnings": example.warnings}
+        {part: one[n] for part, one in zip(parts, results, strict=True)} | {"warnings": example.warnings}
         for n, example in enumerate(examples)
     ]
 

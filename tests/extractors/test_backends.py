@@ -12,7 +12,7 @@ import references
 import torch
 from helpers import loaded, made, relative_error, speech
 
-from featshard.extractors.base import Computed, Context, DeviceError
+from featshard.extractors.base import Context, DeviceError
 from featshard.extractors.kmeans import Kmeans, KmeansSettings, OnDevice
 from featshard.extractors.neural import backends, runner, selection, stock, timing, transfer, verdicts
 from featshard.extractors.neural.network import PINNED_BYTES
@@ -202,11 +202,9 @@ def test_jobs_that_write_verdicts_at_once_leave_a_whole_file(tmp_path):
 
 
 def assert_right(extractor, folder, waves=WAVES):
-    ((arrays, sums),) = extractor.start(waves)()
+    (arrays,) = extractor.start(waves)()
     for number, wave in enumerate(waves):
         assert relative_error(arrays[number], references.speech_states(folder, wave)[1]) < 5e-3
-        if sums:
-            np.testing.assert_allclose(sums[number][1][0], arrays[number].sum(0, np.float64))
 
 
 def test_a_kernel_that_fails_only_on_a_large_batch_stores_nothing(cluster, caplog):
@@ -219,19 +217,18 @@ def test_a_kernel_that_fails_only_on_a_large_batch_stores_nothing(cluster, caplo
     assert "in a real batch through Triton kernels in float16, an item is off by" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["upload", "download", "sums", "cast"])
+@pytest.mark.parametrize("fault", ["upload", "download", "cast"])
 def test_a_fault_on_the_way_to_or_from_the_device_stores_nothing(cluster, monkeypatch, caplog, fault):
     extractor, download, upload = cluster.job(precision="float32"), transfer.download_items, transfer.tape
 
     def stale_upload(waves, *others):
         return upload(waves if transfer._BLOCKING.get() else [wave[::-1] for wave in waves], *others)
 
-    def faulty_download(rows, packing, with_sums):
-        arrays, sums = download(rows, packing, with_sums)()
+    def faulty_download(rows, packing):
+        arrays = download(rows, packing)()
         if not transfer._BLOCKING.get():
             arrays = [array[::-1] for array in arrays] if fault == "download" else arrays
-            sums = [(count, total * 1.001) for count, total in sums] if fault == "sums" else sums
-        return lambda: Computed(arrays, sums)
+        return lambda: arrays
 
     def coarse(member, states, packing):
         rows = member.rows(states, packing)[0]
@@ -341,9 +338,9 @@ def test_units_labelled_on_the_device_equal_those_of_the_stored_arrays(tiny, tmp
     waves = [speech(2, 9), speech(0.7) * 1e7, speech(0.5)]  # the second overflows float16
     computed = members[0].start(waves)()
     assert len(computed) == 5 and len(members[0].runner._nearest) == 2
-    for (arrays, _), (member, values, *more) in zip(computed[2:], wanted, strict=True):
+    for arrays, (member, values, *more) in zip(computed[2:], wanted, strict=True):
         (alone := reader_of(members[member], values, tmp_path, *more)).load("cpu", 0)
-        for found, stored in zip(arrays, computed[member].arrays, strict=True):
+        for found, stored in zip(arrays, computed[member], strict=True):
             (expected,) = alone([stored.reshape(len(stored), -1).astype(np.float32)])
             np.testing.assert_array_equal(found, expected, strict=True)
 
@@ -353,13 +350,13 @@ def test_units_are_spot_checked_and_never_come_from_values_that_are_not_finite(t
     values = references.speech_states(tiny("wavlm"), speech(1))[1]
     assert member.attach(member, reader_of(member, values, tmp_path))
     member.load("cpu", 0)
-    assert np.isnan(member.start([np.full(999, np.inf, np.float32)])()[1].arrays[0]).all()
+    assert np.isnan(member.start([np.full(999, np.inf, np.float32)])()[1][0]).all()
     rows = torch.tensor(values[:2]).index_fill_(0, torch.tensor(0), torch.inf)
     assert OnDevice(values, "cpu").of_rows(rows).tolist() == [-1, 1]
 
     nearest = OnDevice.of_rows
     monkeypatch.setattr(OnDevice, "of_rows", lambda *given: nearest(*given) * transfer._BLOCKING.get())
-    assert len(np.unique(member.start(WAVES)()[1].arrays[0])) > 9
+    assert len(np.unique(member.start(WAVES)()[1][0])) > 9
     codec = extractor_of(made({"extractor": "codec", "model": tiny("dac")}))
     assert not codec.attach(codec, reader_of(codec, values[:, :4], tmp_path))
 

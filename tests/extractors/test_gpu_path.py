@@ -305,7 +305,7 @@ def test_models_run_with_kernels_on_a_card_and_never_wait(name, precision, tiny,
         waits = [engine.extractor.start(inputs) for _ in range(3)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    first, *others = (wait()[0].arrays for wait in waits)
+    first, *others = (wait()[0] for wait in waits)
     for found, alone, *again in zip(first, expected, *others, strict=True):
         assert relative_error(found, alone) < (6e-3 if precision == "float16" else 5e-2)
         assert all(np.array_equal(found, array) for array in again), "a moving result is a race"

@@ -24,7 +24,6 @@ from featshard.extractors.base import Example
 from featshard.extractors.neural import reference, runtime, selection
 from featshard.extractors.neural.models import codecs, wav2vec2
 from featshard.extractors.neural.ops.cpu import Cpu
-from featshard.format.moments import sums_of
 
 
 def calls_of(monkeypatch, owner, name):
@@ -85,7 +84,7 @@ def test_codebooks_and_poolings_share_a_pass_too(project, tiny, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("extractor", ["ssl", "text", "fbank"])
-def test_the_devices_sums_are_those_of_the_stored_arrays(tiny, monkeypatch, extractor, dtype):
+def test_the_device_casts_to_the_stored_type(tiny, monkeypatch, extractor, dtype):
     use_form(monkeypatch, "plain")
     own = {
         "ssl": {"model": tiny("wavlm"), "layers": [1, 2]},
@@ -96,10 +95,7 @@ def test_the_devices_sums_are_those_of_the_stored_arrays(tiny, monkeypatch, extr
     if extractor == "fbank":
         engine.extractor.use_torch("cpu")
     inputs = [[2, 9, 3], [2, 7, 8, 30, 3]] if extractor == "text" else [speech(1), speech(0.3, 1)]
-    for ((array, (count, sums)),) in engine.start(inputs, "ab")():
-        expected = sums_of(array, varies=extractor != "text")
-        assert (array.dtype, count) == (dtype, expected[0])
-        np.testing.assert_allclose(sums, expected[1], rtol=1e-5, atol=1e-5)
+    assert [array.dtype for (array,) in engine.start(inputs, "ab")()] == [dtype] * 2
 
 
 _FURTHER_JOB = """

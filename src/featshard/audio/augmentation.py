@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import msgspec
 import numpy as np
 from msgspec import structs
+from msgspec.structs import replace
 
 from featshard.audio import decode, long
 from featshard.audio.recent import Recent

@@ -1,9 +1,9 @@
 """A source's `trim` and `loudness`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from featshard.audio.sound import Audio
 from featshard.errors import plural

@@ -21,7 +21,9 @@ typedef uint64_t word __attribute__((aligned(1), may_alias));
 typedef struct { uint8_t *data; uint64_t at, end; } reader;
 
 typedef struct {
-    uint32_t (*rows)[LANES]; /* folded residuals, and then samples; MAX_ORDER rows of zeros lie before them */
+    /* Folded residuals, and then samples. What lies past a lane's size, or in the MAX_ORDER rows before the first,
+     * is read but has no weight. */
+    uint32_t (*rows)[LANES];
     uint32_t weights[MAX_ORDER][LANES], order[LANES], shift[LANES], size[LANES], bits[LANES], wasted[LANES];
     int coding[LANES]; /* of the frame that starts at a lane */
     int used;
@@ -240,11 +242,15 @@ __attribute__((target("avx2,bmi,bmi2,lzcnt,movbe"))) static int decode_wide(
 
 /* Fills `out` with `total` samples of each channel, interleaved, and destroys `data`.
  * `block` is the most samples that a frame has. */
-int decode_flac(
-    uint8_t *data, ptrdiff_t first, ptrdiff_t size, int channels, int block, int64_t total, float *out) {
-    uint32_t(*rows)[LANES] = calloc(MAX_ORDER + block, sizeof *rows);
+int decode_flac_file(uint8_t *data, ptrdiff_t size, int channels, int block, int64_t total, float *out) {
+    reader r = {data, 32, (uint64_t)size * 8};
+    for (int is_last = 0; !is_last;) { /* the blocks of metadata */
+        const uint32_t header = take(&r, 32);
+        is_last = header >> 31, r.at += (uint64_t)(header & 0xffffff) * 8;
+        if (r.at >= r.end) return 0;
+    }
+    uint32_t(*rows)[LANES] = malloc((MAX_ORDER + block) * sizeof *rows);
     if (!rows) return 0;
-    const reader r = {data, (uint64_t)first * 8, (uint64_t)size * 8};
     batch b = {.rows = rows + MAX_ORDER};
     int done;
 #if defined(__x86_64__)

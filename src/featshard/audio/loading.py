@@ -1,12 +1,11 @@
 """Puts an item's waveform together from its files, effects, mixed sources and speed."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import msgspec
 import numpy as np
-from msgspec import structs
+from msgspec.structs import replace
 
 from featshard.audio import augmentation, conditioning, decode
 from featshard.audio.channels import require_channels
@@ -21,7 +20,8 @@ _for_other_speeds: Recent[Audio] = Recent(16)
 
 def load(item: Item, root: str) -> Audio:
     """Decode an item. A fault of the file is an ItemError; one of the disk stays an OSError."""
-    sound = _conditioned(item, root)
+    is_as_recorded = not (item.origin or item.sources or item.speed != 1 or _for_other_speeds)
+    sound = decode.read(item, root) if is_as_recorded else _conditioned(item, root)
     return sound.with_levels_and_checksum() if sound.is_long else sound
 
 
@@ -86,11 +86,11 @@ def estimate_duration(item: Item, root: str) -> float | None:
 def _original(item: Item) -> Item:
     """Undo `items.at_speed` and `augment`: a mixture is mixed first and sped up then."""
     parts = item.sources and [
-        structs.replace(part, item=_original(part.item), offset=round(part.offset * item.speed, 9))
+        replace(part, item=_original(part.item), offset=round(part.offset * item.speed, 9))
         for part in item.sources
     ]
-    origin = item.origin and structs.replace(item.origin, augmentation=None)
-    return structs.replace(item, speed=1.0, sources=parts, origin=None if origin == Origin() else origin)
+    origin = item.origin and replace(item.origin, augmentation=None)
+    return replace(item, speed=1.0, sources=parts, origin=None if origin == Origin() else origin)
 
 
 def _unperturbed(item: Item, root: str) -> Audio:

@@ -33,9 +33,7 @@ def open_audio(item: Item, root: str, for_header: bool = False) -> BinaryIO:
 
 def _open(path: str) -> BinaryIO:
     try:
-        file = open(path, "rb", buffering=0, opener=_without_waiting)  # noqa: SIM115
-    except IsADirectoryError:
-        raise ItemError("the audio path is a folder") from None
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would otherwise wait for a writer
     except OSError as error:
         if error.errno == errno.ENXIO:  # a socket
             raise ItemError(_NO_FILE) from None
@@ -44,15 +42,15 @@ def _open(path: str) -> BinaryIO:
         if other := respelled(path):
             return _open(other)
         raise ItemError("the audio file does not exist") from None
-    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        file.close()
-        raise ItemError(_NO_FILE)
+    try:
+        if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
+            raise ItemError("the audio path is a folder" if stat.S_ISDIR(mode) else _NO_FILE)
+        file = io.FileIO(descriptor)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    file.name = path
     return file
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    """A pipe would otherwise wait for a writer."""
-    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def _run(command: str, root: str) -> BinaryIO:

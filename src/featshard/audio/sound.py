@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
 
+import msgspec
 import numpy as np
 import soxr
 import xxhash
+from msgspec.structs import replace
 
 from featshard.audio.long import LongSamples
 from featshard.format import sums_kernel
@@ -16,12 +17,11 @@ RESAMPLER = "soxr-hq"
 _FULL_SCALE = 0.999
 
 
-@dataclass
-class Audio:
+class Audio(msgspec.Struct):
     # float32 before any change of speed; full scale is 1. Mono, or (samples, channels).
     recorded: np.ndarray | LongSamples
     rate: int
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = msgspec.field(default_factory=list)
     bits: int = 16  # the source's depth: 16 (also for less, and for lossy formats), 24 or 32
     speed: float = 1.0  # applied by `at`, so that a new speed and a new rate take one resampling
     known_levels: tuple[float, float] | None = None  # where several speeds share one decoding
@@ -96,7 +96,8 @@ class Audio:
         for block in blocks:
             squares, reached = sums_kernel.levels(block, _FULL_SCALE) or _plain_levels(block.reshape(-1))
             energy, clipped = energy + squares, clipped + reached
-        return round(10 * math.log10(min(energy / count, 1e30) + 1e-12), 1), round(clipped / count, 6)
+        decibels = 10 * math.log10(min(energy / count, 1e30) + 1e-12)
+        return round(decibels, 1), round(clipped / count, 6) if clipped else 0.0
 
     def at(self, rate: int) -> np.ndarray:
         """Return the samples at `rate`: always `num_samples(duration, rate)` of them."""

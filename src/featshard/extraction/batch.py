@@ -1,8 +1,9 @@
 """The records that pass through a job: a batch of rows, each one item with what is known of it so far."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 from featshard.cache.item_audio import ItemAudio
 from featshard.cache.reuse import ArrayFinder
@@ -13,25 +14,23 @@ from featshard.format.tar import Entry, Skip
 from featshard.items import Item
 
 
-@dataclass(slots=True)
-class Row:
+class Row(msgspec.Struct, eq=False):
     """A feature's name moves from `pending` through `computed` to `done`, unless its array exists."""
 
     item: Item
     audio: ItemAudio
     stamp: int = 0
-    pending: dict[str, tuple[Entry, int]] = field(default_factory=dict)  # with the checksum of the input
-    inputs: dict[Engine, Any] = field(default_factory=dict)  # prepared for an extractor
-    computed: dict[str, Result] = field(default_factory=dict)
-    done: dict[str, Member | Skip] = field(default_factory=dict)
+    pending: dict[str, tuple[Entry, int]] = {}  # with the checksum of the input
+    inputs: dict[Engine, Any] = {}  # prepared for an extractor
+    computed: dict[str, Result] = {}
+    done: dict[str, Member | Skip] = {}
 
     @property
     def duration(self) -> float:
         return self.audio.known_duration or 0.0
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(msgspec.Struct, eq=False):
     """Consecutive items of one shard."""
 
     writer: ShardWriter

@@ -1,7 +1,7 @@
 """The loop of every job: decode each item once, compute its features, and write a tar for each.
 
-    threads: decode, reuse,   ->  one thread: start    ->  threads: encode,  ->  write in order  ->  reread
-    light features                a model's batches        checksum, sum
+    threads: decode, reuse,   ->  one thread: start    ->  threads: encode,  ->  write in  ->  threads:
+    light features                a model's batches        checksum              order         reread, sum
 
 All stages work at once, and shards follow one another with no pause. With one core they take turns.
 """

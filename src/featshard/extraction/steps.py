@@ -3,7 +3,6 @@
 Every step runs over all rows before the next begins, so that what depends on the feature is worked out once.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,10 +12,11 @@ from featshard.cache.reuse import Found
 from featshard.errors import FeatshardError, ItemError, ShardError
 from featshard.extraction.batch import Batch, Row
 from featshard.extraction.writer import Member
+from featshard.extractors.base import Example
 from featshard.features.engine import Engine
 from featshard.features.feature import Feature
 from featshard.features.pieces import Result
-from featshard.format import encodings, metadata, moments
+from featshard.format import encodings, metadata
 from featshard.format.tar import Entry, Skip
 from featshard.format.tar_writer import wrap
 from featshard.items import audio_files, audio_path, files_stamp, input_key
@@ -150,14 +150,9 @@ def _take(batch: Batch, feature: Feature, row: Row, found: Found, key: int, cont
         storage = feature.convertible.get(recipe, feature.storage)
         array = feature.encoding_of(storage).parse(data, np.dtype(storage.dtype))
         array = encodings.unpack(array, feature.kind)
-        _encode(batch, feature, row, (entry, content), (array, None), computed=False)
+        _encode(batch, feature, row, (entry, content), array, computed=False)
     else:
-        sums = (
-            feature.sums(feature.encoding.parse(data, np.dtype(feature.dtype)))
-            if feature.has_moments
-            else None
-        )
-        row.done[feature.name] = _member(batch, feature, row, (entry, content), [data], sums, computed=False)
+        row.done[feature.name] = _member(batch, feature, row, (entry, content), [data], computed=False)
 
 
 def prepare(batch: Batch, engine: Engine) -> list[Row]:
@@ -171,25 +166,18 @@ def prepare(batch: Batch, engine: Engine) -> list[Row]:
     for row in rows:
         if engine in row.inputs or not awaited.isdisjoint(row.pending):
             continue
-        lacking = [feature for feature in engine.features if feature.name in row.pending]
         try:
             example = row.audio.example(first)
-            outcomes = [row.done.get(other.name) for other in first.inputs]
-            for other, outcome in zip(first.inputs, outcomes, strict=True):
-                if isinstance(outcome, Member):
-                    example.arrays.append(outcome.array(other.with_channels(example.channels)))
-                elif outcome:
-                    row.done |= {feature.name: outcome for feature in lacking}
-            if len(example.arrays) == len(outcomes):
+            if not awaited or _add_inputs(engine, row, example):
                 row.inputs[engine] = engine.prepare(example)
-                for feature in lacking:
+                for feature in _lacking(engine, row):
                     row.pending[feature.name][0].warnings = example.warnings
                 continue
         except ItemError as error:
-            for feature in lacking:
+            for feature in _lacking(engine, row):
                 _refuse(batch, feature, row, error)
         except Exception as error:
-            for feature in lacking:
+            for feature in _lacking(engine, row):
                 batch.writer.fail(feature, error)
         _drop(engine, [row])
     if not any(
@@ -199,15 +187,31 @@ def prepare(batch: Batch, engine: Engine) -> list[Row]:
     return [row for row in rows if engine in row.inputs]
 
 
+def _lacking(engine: Engine, row: Row) -> list[Feature]:
+    return [feature for feature in engine.features if feature.name in row.pending]
+
+
+def _add_inputs(engine: Engine, row: Row, example: Example) -> bool:
+    """Say whether the row has all arrays that `from` names. Where one was skipped, so are the engine's."""
+    inputs = engine.features[0].inputs
+    for other in inputs:
+        if isinstance(outcome := row.done.get(other.name), Member):
+            example.arrays.append(outcome.array(other.with_channels(example.channels)))
+        elif outcome:
+            row.done |= {feature.name: outcome for feature in _lacking(engine, row)}
+    return len(example.arrays) == len(inputs)
+
+
 def receive(
     batch: Batch, engine: Engine, rows: Sequence[Row], wait: Callable[[], list[list[Result]]]
 ) -> None:
     """Give the rows their results. An error fails the tars of the engine's features, and no others."""
     try:
-        names = [feature.name for feature in engine.outputs]
-        for row, results in zip(rows, wait(), strict=True):
+        by_feature = zip(*wait(), strict=True)
+        for row in rows:
             del row.inputs[engine]
-            for name, result in zip(names, results, strict=True):
+        for name, results in zip([feature.name for feature in engine.outputs], by_feature, strict=True):
+            for row, result in zip(rows, results, strict=True):
                 if name in row.pending:
                     row.computed[name] = result
     except Exception as error:
@@ -235,7 +239,9 @@ def encode(batch: Batch) -> None:
         for row in [row for row in batch.rows if name in row.computed]:
             pending, result = row.pending.pop(name), row.computed.pop(name)
             # Where one pass gave both a feature and its input, the input may have been refused since.
-            skips = [skip for other in feature.inputs if isinstance(skip := row.done.get(other.name), Skip)]
+            skips = feature.inputs and [
+                skip for other in feature.inputs if isinstance(skip := row.done.get(other.name), Skip)
+            ]
             try:
                 if skips:
                     row.done[name] = skips[0]
@@ -246,25 +252,20 @@ def encode(batch: Batch) -> None:
 
 
 def _encode(
-    batch: Batch, feature: Feature, row: Row, pending: tuple[Entry, int], result: Result, *, computed: bool
+    batch: Batch, feature: Feature, row: Row, pending: tuple[Entry, int], array: Result, *, computed: bool
 ) -> None:
-    array, sums = result
     try:
         if isinstance(array, ItemError):
             raise array
         if feature.kind != "array":
             array = encodings.pack(array, feature.kind, pending[0].duration)
-        stored = encodings.converted(array, feature.dtype)
-        if sums is None and feature.has_moments:
-            sums = feature.sums(stored)
-        if not (sums and array.dtype.kind == "f" and math.isfinite(sums[1].sum())):  # else all is finite
-            stored = encodings.cast(array, feature.dtype, feature.output.allow_nan)
+        stored = encodings.cast(array, feature.dtype, feature.output.allow_nan)
         pieces = feature.encoding.encode(stored)
     except ItemError as error:
         _refuse(batch, feature, row, error)
         return
-    pending[0].shape, sums = stored.shape, sums if feature.has_moments else None
-    row.done[feature.name] = _member(batch, feature, row, pending, pieces, sums, computed)
+    pending[0].shape = stored.shape
+    row.done[feature.name] = _member(batch, feature, row, pending, pieces, computed)
 
 
 def _member(
@@ -273,12 +274,11 @@ def _member(
     row: Row,
     pending: tuple[Entry, int],
     pieces: encodings.Pieces,
-    sums: moments.Sums | None,
     computed: bool,
 ) -> Member:
     entry, content = pending
     described = metadata.encode(row.item, entry.duration, batch.writer.target.manifest.source.columns)
-    return Member(wrap(entry, content, pieces, described, feature.encoding.suffix), sums, computed)
+    return Member(wrap(entry, content, pieces, described, feature.encoding.suffix), computed)
 
 
 def _refuse(batch: Batch, feature: Feature, row: Row, error: ItemError, audio_fault: bool = False) -> None:

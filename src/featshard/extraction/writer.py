@@ -6,24 +6,26 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
-from featshard.cache.check_tar import Expected
+from featshard.cache.check_tar import Checked, Expected
 from featshard.cache.target import Target
 from featshard.cache.timing import Timing
 from featshard.errors import FeatshardError, Problems, ShardError
 from featshard.features.feature import Feature, with_inputs
 from featshard.format import encodings, moments, staging
 from featshard.format.fetch import LocalFile
-from featshard.format.reread import reread_items, runs
+from featshard.format.reread import runs
 from featshard.format.tar import Skip, Summary, Tar, stamps_digest, tar_path
 from featshard.format.tar_writer import TarWriter, Wrapped
 from featshard.items import Item
 from featshard.util.files import unique_name
+from featshard.util.streams import InlineExecutor
 
-_TASK_SIZE = 16 << 20  # bytes that one thread rereads
+_RUNS_A_TASK = 32
 
 
 class BadItems(FeatshardError):
@@ -53,11 +55,10 @@ class Validated:
     timing: Timing | None = None
 
 
-class Member(NamedTuple):
+class Member(msgspec.Struct, gc=False):
     """An item as it goes into a tar."""
 
     wrapped: Wrapped
-    sums: moments.Sums | None
     computed: bool
 
     def array(self, feature: Feature) -> Any:
@@ -111,7 +112,6 @@ class NewTar:
         self._file: _RereadFile | None = None
         self._skips: list[Skip] = []
         self._stamps: list[int] = []
-        self._moments = moments.Accumulator()
         self.computed_seconds = 0.0
         self.has_bad_item = False  # the others are then only checked, to report them all
         self.error: Exception | None = None
@@ -138,9 +138,7 @@ class NewTar:
             outcome.wrapped.entry.stamp if isinstance(outcome, Member) else stamp
             for outcome, stamp in zip(outcomes, stamps, strict=True)
         ]
-        for wrapped, sums, computed in members:
-            self._moments.add(sums)
-            self.computed_seconds += wrapped.entry.duration * computed
+        self.computed_seconds += sum(member.wrapped.entry.duration for member in members if member.computed)
 
     def reread(self, pool: Executor) -> None:
         """Start to check what was added since the last call."""
@@ -174,7 +172,7 @@ class NewTar:
             raise BadItems(self._skips, target.policy.root)
         stamps = stamps_digest(self._stamps, target.policy.here)
         digests = feature.digests(target.manifest.shard(self._shard), stamps)
-        summary = file.finish(self._skips, self._moments.result(), digests)
+        summary = file.finish(self._skips, file.reread_rest(), digests)
         try:
             file.check()
         except ShardError as error:
@@ -191,24 +189,31 @@ class _RereadFile(TarWriter):
     def __init__(self, path: Path, expected: Expected) -> None:
         super().__init__(path)
         self._path, self._reading, self._expected = path, LocalFile(path), expected
-        self._running: deque[tuple[Future[list[str]], int]] = deque()
+        self._running: deque[tuple[Future[list[Checked]], int]] = deque()
         self._started = 0
         self._problems: list[str] = []
+        self._moments = moments.Accumulator()
 
-    def start_rereading(self, pool: Executor) -> None:
-        for run in runs(self.entries, range(self._started, len(self.entries)), _TASK_SIZE):
-            task = pool.submit(reread_items, self._reading, self.entries, run, self._expected.check_item)
-            self._running.append((task, self.entries[run[-1]].end))
-        self._started = len(self.entries)
-        while self._running and self._running[0][0].done():
-            self._collect()
+    def start_rereading(self, pool: Executor, may_grow: bool = True) -> None:
+        ready = list(runs(self.entries, self._started, may_grow=may_grow))
+        for first in range(0, len(ready), _RUNS_A_TASK):
+            some = ready[first : first + _RUNS_A_TASK]
+            self._started = some[-1].stop
+            self._running.append((pool.submit(self._check_runs, some), self.entries[self._started - 1].end))
+        while self._running and (self._running[0][0].done() or not may_grow):
+            task, end = self._running.popleft()
+            for problems, sums in task.result():
+                self._problems += problems
+                for one in sums:
+                    self._moments.add(one)
+            self.reread_to = end
+
+    def reread_rest(self) -> moments.Moments | None:
+        self.start_rereading(InlineExecutor(), may_grow=False)
+        return self._moments.result()
 
     def check(self) -> None:
-        while self._running:
-            self._collect()
         self._expected.check_whole(Tar(self._path), self.entries[: self._started], self._problems)
 
-    def _collect(self) -> None:
-        task, end = self._running.popleft()
-        self._problems += task.result()
-        self.reread_to = end
+    def _check_runs(self, some: Sequence[range]) -> list[Checked]:
+        return [self._expected.check_run(self._reading, self.entries, run) for run in some]

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+import msgspec
 import numpy as np
 from msgspec import Meta
 
@@ -13,7 +14,6 @@ from featshard.errors import FeatshardError, ItemError
 from featshard.extractors.records import Input, Output, Resources
 from featshard.extractors.user.dependencies import Dependencies
 from featshard.format.centroids import Centroids
-from featshard.format.moments import Sums
 from featshard.items import MarkFile
 from featshard.util import settings
 
@@ -66,18 +66,17 @@ class Context:
         return self.inputs[0] if self.inputs else None
 
 
-@dataclass
-class Example:
+class Example(msgspec.Struct):
     """One item, with what the extractor's `Input` asks for. Other features share its arrays: change none."""
 
     audio: Audio | None = None
     sources: Sequence[Audio] = ()  # of a mixture
     text: str = ""
-    columns: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = {}
     mark_file: MarkFile | None = None
-    arrays: list[Any] = field(default_factory=list)  # of the features in `from`: each an array, str or marks
-    warnings: list[str] = field(default_factory=list)  # an extractor may add to them
-    resampled: dict[int, np.ndarray] = field(default_factory=dict)
+    arrays: list[Any] = []  # of the features in `from`: each an array, str or marks
+    warnings: list[str] = []  # an extractor may add to them
+    resampled: dict[int, np.ndarray] = {}
     channels: int | None = None  # of `channel: all`. The engine splits them, so an extractor sees one.
 
     @property
@@ -92,14 +91,9 @@ class Example:
         return self.resampled[rate]
 
 
-class Computed(NamedTuple):
-    """One feature's arrays for a batch."""
-
-    arrays: list[Any]  # or strs, or lists of marks, as the `Output` says. An ItemError refuses its item.
-    # Of each array in its stored type, where the device took them. Finite sums prove finite values.
-    sums: list[Sums | None] | None = None
-
-
+# One feature's arrays for a batch: or strs, or lists of marks, as its `Output` says.
+# An ItemError in place of one refuses its item.
+Computed = list[Any]
 Wait = Callable[[], list[Computed]]  # the extractor's own, those that joined it, and then those attached
 
 
@@ -184,5 +178,5 @@ class Extractor:
 
     def start(self, values: Sequence[Any]) -> Wait:
         """Start a batch, and return a function that waits for it. A GPU works while the next is built."""
-        computed = [Computed(self(values))]
+        computed = [self(values)]
         return lambda: computed

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import UNSET, Meta, UnsetType, structs
 
 from featshard.errors import FeatshardError
-from featshard.extractors.base import Computed, Context, Example, Extractor, Wait
+from featshard.extractors.base import Context, Example, Extractor, Wait
 from featshard.extractors.records import MARKS, TEXT, Clock, Input, Output, Resources
 from featshard.extractors.user import dependencies, loading, options, released, syntax
 from featshard.extractors.user.monitor import Monitor
@@ -164,20 +164,23 @@ class Custom(Extractor):
 
     def prepare(self, example: Example) -> list[Any]:
         """Arrays are copied: other features share them, and the user's code may write to them."""
-        given = {**example.columns, "text": example.text}
-        if self.input.sample_rate:
-            given["audio"] = super().prepare(example).copy()
-        inputs = (np.array(value) if isinstance(value, np.ndarray) else value for value in example.arrays)
-        return [*inputs, *(given[name] for name in self._reads[self.input.arrays :])]
+        values = []
+        for value in example.arrays:
+            values.append(np.array(value) if isinstance(value, np.ndarray) else value)
+        for name in self._reads[len(values) :]:
+            if name == "audio":
+                values.append(super().prepare(example).copy())
+            else:
+                values.append(example.text if name == "text" else example.columns[name])
+        return values
 
     def seconds(self, values: list[Any]) -> float:
-        for name in ("audio", "text"):
-            if name in self._reads:
-                return super().seconds(values[self._reads.index(name)])
+        if self.input.sample_rate or self.input.text:
+            return super().seconds(values[self._reads.index("audio" if self.input.sample_rate else "text")])
         return len(np.atleast_1d(values[0])) / _FRAMES_PER_SECOND
 
     def __call__(self, inputs: Sequence[list[Any]]) -> list[Any]:
-        return self.start(inputs)()[0].arrays
+        return self.start(inputs)()[0]
 
     def start(self, inputs: Sequence[list[Any]]) -> Wait:
         lists = [list(values) for values in zip(*inputs, strict=True)]
@@ -188,14 +191,13 @@ class Custom(Extractor):
             )
         if self._monitor:
             self._monitor.check(self._watch, self.state_folder)
-        rows = [[member._array_in(value) for member in self._members] for value in returned]
-        if len(rows) != len(inputs):
-            raise ValueError(f"it returned {len(rows)} arrays for {len(inputs)} inputs")
-        for row, length in zip(rows, lengths, strict=False):
-            for member, array in zip(self._members, row, strict=True):
+        computed = [list(map(member._array_in, returned)) for member in self._members]
+        if len(computed[0]) != len(inputs):
+            raise ValueError(f"it returned {len(computed[0])} arrays for {len(inputs)} inputs")
+        for member, arrays in zip(self._members, computed, strict=True):
+            for array, length in zip(arrays, lengths if member._is_counted else (), strict=False):
                 if (count := member.num_frames(length)) is not None and array.shape[:1] != (count,):
                     raise ValueError(f"its shape is {array.shape}, where `num_frames` says {count} frames")
-        computed = [Computed(list(arrays)) for arrays in zip(*rows, strict=True)]
         return lambda: computed
 
     def _array_in(self, value: Any) -> Any:

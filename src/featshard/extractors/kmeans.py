@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta, structs
 
 from featshard.errors import FeatshardError, ItemError
-from featshard.extractors.base import Computed, Context, Example, Extractor, Wait
+from featshard.extractors.base import Context, Example, Extractor, Wait
 from featshard.extractors.records import ITEMWISE, TOKEN_DTYPES, Input, Output
 from featshard.util.settings import Settings
 
@@ -110,14 +110,14 @@ class Kmeans(Extractor):
         return len(frames) / _FRAMES_PER_SECOND
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self.start(inputs)()[0].arrays
+        return self.start(inputs)()[0]
 
     def start(self, inputs: Sequence[np.ndarray]) -> Wait:
         frames = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
         blocks = np.array_split(frames, 1 + len(frames) * self._file.clusters // self._nearest.block)
         labels = np.concatenate([self._nearest(block) for block in blocks])
         by_item = np.split(labels, np.cumsum([len(frames) for frames in inputs[:-1]], dtype=int))
-        computed = [Computed([member.units(each) for each in by_item]) for member in self._members]
+        computed = [[member.units(each) for each in by_item] for member in self._members]
         return lambda: computed
 
     def units(self, labels: np.ndarray) -> np.ndarray:

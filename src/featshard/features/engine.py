@@ -126,9 +126,9 @@ class Engine:
         def wait() -> list[list[Result]]:
             results: list[list[Result]] = [[] for _ in seconds]
             for batch, wait_for_batch in started:
-                for arrays, sums in wait_for_batch():
-                    for number, (place, array) in enumerate(zip(batch, arrays, strict=True)):
-                        results[place].append((array, sums[number] if sums else None))
+                for arrays in wait_for_batch():
+                    for place, array in zip(batch, arrays, strict=True):
+                        results[place].append(array)
             return results
 
         return wait
@@ -153,7 +153,7 @@ class Engine:
     def compute(self, inputs: Sequence[Any], names: Sequence[str]) -> list[Any]:
         """Return the first feature's array for each input."""
         self.load()
-        return [results[0][0] for results in self.start(inputs, names)()]
+        return [results[0] for results in self.start(inputs, names)()]
 
     def compute_one(self, value: Any, name: str) -> list[Result]:
         """Compute an item in this thread, and return its result for each feature."""
@@ -164,7 +164,7 @@ class Engine:
         if isinstance(value, pieces.Channels):
             return pieces.stacked([self.compute_one(one, name) for one in value.inputs], self.features, name)
         ((_, wait),) = self._start([0], [value], [name])
-        return [(arrays[0], sums[0] if sums else None) for arrays, sums in wait()]
+        return [arrays[0] for arrays in wait()]
 
     def _start_timed(
         self, batch: list[int], inputs: Sequence[Any], names: Sequence[str]

@@ -1,6 +1,6 @@
 """A feature as data. Validation and the index know no more of it, and never build its extractor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -145,11 +145,13 @@ class Feature(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         others += [shard.inherited[self.name]] if self.name in shard.inherited else []
         return Digests(self.recipe, digest(self.recipe, inputs, *others), shard.metadata, stamps)
 
-    def sums(self, array: np.ndarray) -> moments.Sums:
+    def sums(self, arrays: Sequence[np.ndarray]) -> list[moments.Sums]:
         output = self.output
         if output.frame_shape is None:  # a user's extractor
-            return moments.sums_of(array, output.clock is not None or array.ndim > 1)
-        return moments.sums_of(array, output.framed)
+            return moments.sums_of(
+                arrays, output.clock is not None or any(array.ndim > 1 for array in arrays)
+            )
+        return moments.sums_of(arrays, output.framed)
 
     def describe(self) -> dict[str, Any]:
         """Return the feature's entry in `dataset.yaml`."""

@@ -1,10 +1,10 @@
 """Items that reach an extractor in pieces: channel by channel, or block by block."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from featshard import audio
 from featshard.errors import FeatshardError
@@ -12,9 +12,8 @@ from featshard.extractors.base import Example
 from featshard.extractors.records import Clock
 from featshard.features.feature import Feature
 from featshard.format import encodings
-from featshard.format.moments import Sums
 
-Result = tuple[Any, Sums | None]  # an array, a str or a list of marks
+Result = Any  # an array, a str, a list of marks, or the ItemError that refuses the item
 
 
 class Channels(NamedTuple):
@@ -59,14 +58,14 @@ def stacked(channels: Sequence[Sequence[Result]], features: Sequence[Feature], n
     """Join each feature's arrays, with the channel after the frame."""
     results: list[Result] = []
     for place, feature in enumerate(features):
-        arrays = [channel[place][0] for channel in channels]
+        arrays = [channel[place] for channel in channels]
         if feature.kind != "array" or len({array.shape for array in arrays}) > 1:
             cause = "has another length on" if feature.kind == "array" else f"gives {feature.kind} for"
             raise FeatshardError(
                 f"item {name!r}: {feature.name!r} {cause} each channel, so `channel: all` "
                 "cannot join them. Give each channel a source of its own, as in `channel: 0`."
             )
-        results.append((np.stack(arrays, int(feature.output.framed and arrays[0].ndim > 0)), None))
+        results.append(np.stack(arrays, int(feature.output.framed and arrays[0].ndim > 0)))
     return results
 
 
@@ -86,11 +85,11 @@ def in_blocks(
         if end <= done:
             continue
         results = compute(replace(item.example, audio=audio.Audio(wave, rate, bits=sound.bits), resampled={}))
-        for place, (feature, (found, _)) in enumerate(zip(features, results, strict=True)):
+        for place, (feature, found) in enumerate(zip(features, results, strict=True)):
             kept = encodings.converted(found[done - first : end - first], feature.dtype)
             if not done:
                 arrays.append(np.empty((frames, *kept.shape[1:]), kept.dtype))
             arrays[place][done:end] = kept
         passed = max(0, end - margin - first)
         wave, first, done = wave[passed * hop :], first + passed, end
-    return [(array, None) for array in arrays]
+    return arrays

@@ -1,11 +1,14 @@
 """Sums for a feature's global mean and variance. Each tar records its own, so no second pass is needed."""
 
+from collections.abc import Sequence
+
 import msgspec
 import numpy as np
 
 from featshard.format import sums_kernel
 
 _BLOCK = 1024  # frames; float32 sums of this many are exact enough
+_SMALL = 32 << 10  # bytes; arrays of this size are copied together for less than a call for each costs
 
 
 class Moments(msgspec.Struct, array_like=True):
@@ -17,9 +20,16 @@ class Moments(msgspec.Struct, array_like=True):
 Sums = tuple[int, np.ndarray]  # a count, and an array (2, values per frame)
 
 
-def sums_of(array: np.ndarray, varies: bool) -> Sums:
-    """Sum over the first axis where its length varies. Otherwise the whole array is one frame."""
-    rows = array.reshape(len(array) if varies else 1, -1) if array.size else np.empty((0, 0))
+def sums_of(arrays: Sequence[np.ndarray], varies: bool) -> list[Sums]:
+    """Sum over the first axis where its length varies. Otherwise each whole array is one frame."""
+    frames = [array if varies and array.ndim else array[None] for array in arrays]
+    are_small = sum(array.nbytes for array in frames) < _SMALL * len(frames)
+    if are_small and len({array.shape[1:] for array in frames}) == 1:
+        frames = [np.concatenate(frames)]
+    return [_column_sums(array.reshape(len(array), -1)) for array in frames if array.size]
+
+
+def _column_sums(rows: np.ndarray) -> Sums:
     total = np.zeros((2, rows.shape[1]))
     if sums_kernel.add_column_sums(rows, total):
         return len(rows), total

@@ -1,22 +1,30 @@
 """Rereads a tar against its own record. It needs no config, no manifest and no audio."""
 
 import io
+import struct
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from featshard.errors import Problems, ShardError
 from featshard.format.fetch import File
 from featshard.format.tar import BLOCK, RECORD_MEMBER, Entry, Table, Tar, ascii_sum, record_bytes
 from featshard.util.files import checksum
 
-_READ_SIZE = 1 << 20  # stays in the cache for the passes over it
+_READ_SIZE = 1 << 19  # stays in the cache for the passes over it
+# name, size, checksum; then what marks a plain member: the checksum's end, type, magic, and no prefix
+_HEADER = struct.Struct("100s24x11s13x6s2sc100x6s82xc")
+_PLAIN = (b"\0 ", tarfile.REGTYPE, b"ustar\0", b"\0")
 Member = tuple[str, int, int]  # name, offset, size
-Check = Callable[[Entry, int, memoryview], str | None]  # an entry, its start and its bytes -> a problem
 
 
 def reread(tar: Tar, table: Table) -> None:
     """Raise ShardError unless every byte agrees with its checksum."""
-    check_record(tar, table, reread_items(tar.file, table.entries, range(len(table.entries))))
+    problems: list[str] = []
+    for run in runs(table.entries):
+        intact_items(tar.file, table.entries, run, problems)
+    check_record(tar, table, problems)
 
 
 def check_record(tar: Tar, table: Table, of_items: Iterable[str]) -> None:
@@ -31,60 +39,57 @@ def check_record(tar: Tar, table: Table, of_items: Iterable[str]) -> None:
     problems.check(str(tar.path), kind=ShardError)
 
 
-def _start(entries: Sequence[Entry], place: int) -> int:
-    return entries[place - 1].end if place else 0
+def runs(entries: Sequence[Entry], first: int = 0, *, may_grow: bool = False) -> Iterator[range]:
+    """Split the entries from `first` on into neighbours that are read at once.
+
+    If they `may_grow`, an unfilled last run is held back. So the runs do not depend on when they are taken.
+    """
+    while first < len(entries):
+        start = entries[first - 1].end if first else 0
+        end = 1 + bisect_left(entries, start + _READ_SIZE, first, key=attrgetter("end"))
+        if end > len(entries) and may_grow:
+            return
+        yield range(first, first := min(end, len(entries)))
 
 
-def runs(entries: Sequence[Entry], places: range, size: int) -> Iterator[range]:
-    """Split places into neighbours of about `size` bytes."""
-    first = places.start
-    for place in places:
-        if entries[place].end - _start(entries, first) >= size or place == places[-1]:
-            yield range(first, place + 1)
-            first = place + 1
-
-
-def reread_items(
-    file: File, entries: Sequence[Entry], places: range, check: Check | None = None
-) -> list[str]:
-    """Return the problems of these entries' bytes."""
-    problems = []
-    for run in runs(entries, places, _READ_SIZE):
-        base = _start(entries, run.start)
-        block = memoryview(file.read(base, size) if (size := entries[run[-1]].end - base) < 1 << 30 else b"")
-        if size >= 1 << 30:  # one call reads at most 2 GB
-            file.read_into(block := memoryview(bytearray(size)), base)
-        for place in run:
-            entry, start = entries[place], _start(entries, place)
-            data, first = block[start - base : entry.end - base], entry.offset - start
-            if checksum(data[first : first + entry.size]) != entry.checksum:
-                problem: str | None = "its array is damaged (wrong checksum)"
-            elif checksum(b"".join([data[:first], data[first + entry.size :]])) != entry.wrapping_checksum:
-                problem = "its metadata or tar headers are damaged (wrong checksum)"
-            else:
-                problem = check(entry, start, data) if check else None
-            if problem:
-                problems.append(f"item {entry.id!r}: {problem}")
-    return problems
+def intact_items(
+    file: File, entries: Sequence[Entry], run: range, problems: list[str]
+) -> list[tuple[Entry, int, memoryview]]:
+    """Return the entries whose bytes are intact, each with its start and bytes. The others are `problems`."""
+    base = start = entries[run.start - 1].end if run.start else 0
+    block = memoryview(file.read(base, size) if (size := entries[run[-1]].end - base) < 1 << 30 else b"")
+    if size >= 1 << 30:  # one call reads at most 2 GB
+        file.read_into(block := memoryview(bytearray(size)), base)
+    intact = []
+    for entry in entries[run.start : run.stop]:
+        data, first = block[start - base : entry.end - base], entry.offset - start
+        if checksum(data[first : first + entry.size]) != entry.checksum:
+            problems.append(f"item {entry.id!r}: its array is damaged (wrong checksum)")
+        elif checksum(b"".join([data[:first], data[first + entry.size :]])) != entry.wrapping_checksum:
+            problems.append(f"item {entry.id!r}: its metadata or tar headers are damaged (wrong checksum)")
+        else:
+            intact.append((entry, start, data))
+        start = entry.end
+    return intact
 
 
 def members_of(data: bytes | memoryview) -> list[Member]:
     """Read members by their headers, without our record. They must fill `data`; else there are none."""
-    members, position = [], 0
+    members, position, end = [], 0, len(data)
     try:
-        while position < len(data):
-            block = bytes(data[position : position + BLOCK])
-            if block[156:157] != tarfile.REGTYPE or not block.isascii():
+        while position < end:
+            fields = _HEADER.unpack_from(data, position)
+            if fields[3:] != _PLAIN:
                 return _members_by_tarfile(data)
-            total = ascii_sum(block) - ascii_sum(block[148:156]) + 8 * ord(" ")
-            if block[257:263] != b"ustar\0" or block[345] or int(block[148:154], 8) != total:
+            stated, size = fields[2], int(fields[1], 8)
+            position += BLOCK
+            if int(stated, 8) != ascii_sum(data[position - BLOCK : position]) - sum(stated) + 7 * ord(" "):
                 return []
-            size = int(block[124:135], 8)
-            members.append((block[:100].partition(b"\0")[0].decode(), position + BLOCK, size))
-            position += BLOCK + size + -size % BLOCK
-    except (ValueError, IndexError, tarfile.TarError):
+            members.append((fields[0].rstrip(b"\0").decode(), position, size))
+            position += size + -size % BLOCK
+    except (ValueError, struct.error, tarfile.TarError):
         return []
-    return members if position == len(data) else []
+    return members if position == end else []
 
 
 def _members_by_tarfile(data: bytes | memoryview) -> list[Member]:

@@ -9,6 +9,7 @@ import numpy as np
 from featshard.util import compiled
 from featshard.util.compiled import INT, POINTER, SIZE, address
 
+_TwoDoubles = ctypes.c_double * 2
 LIBRARY = Path(__file__).with_name("libsums_kernel.so")
 
 
@@ -27,7 +28,7 @@ def levels(samples: np.ndarray, limit: float) -> tuple[float, int] | None:
     """Return the sum of squares, and how many samples are as large as `limit`."""
     if not (library := _library()) or samples.dtype != np.float32 or not samples.flags.c_contiguous:
         return None
-    totals = (ctypes.c_double * 2)()
+    totals = _TwoDoubles()
     served = library.levels(address(samples), samples.size, limit, totals)
     return (totals[0], int(totals[1])) if served else None
 

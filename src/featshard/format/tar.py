@@ -131,7 +131,7 @@ def locate(folder: Path, shard: int) -> Path:
     return empty_path(folder, shard) if not path.exists() and empty_path(folder, shard).exists() else path
 
 
-def ascii_sum(data: bytes) -> int:
+def ascii_sum(data: bytes | memoryview) -> int:
     """Return the sum of at most a block of ASCII bytes. It is the low half of their Adler checksum."""
     return zlib.adler32(data, 0) & 0xFFFF
 

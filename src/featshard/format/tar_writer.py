@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import xxhash
 
 from featshard.format.encodings import Pieces
@@ -18,7 +18,7 @@ _SYNC_EVERY = 32 << 20
 _MAX_BUFFERS = 1024  # that one `writev` takes
 
 
-class Wrapped(NamedTuple):
+class Wrapped(msgspec.Struct, gc=False):
     """An item's two members. Its entry's `offset` and `end` count from the item's own start."""
 
     entry: Entry
@@ -54,11 +54,12 @@ class TarWriter:
 
     def add(self, items: Sequence[Wrapped]) -> None:
         self._write([buffer for item in items for buffer in item.buffers])
-        for entry, content, _ in items:
+        for item in items:
+            entry = item.entry
             entry.offset += self._position
             entry.end = self._position = self._position + entry.end
             self.entries.append(entry)
-            self._contents.append(content)
+            self._contents.append(item.content)
         if self._position - self._synced > _SYNC_EVERY and self._sync.done():
             self._start_sync()
 
@@ -82,7 +83,9 @@ class TarWriter:
     def _write(self, buffers: Pieces) -> None:
         first = 0
         while first < len(buffers):
-            done = os.writev(self._descriptor, buffers[first : first + _MAX_BUFFERS])
+            done = os.writev(self._descriptor, some := buffers[first : first + _MAX_BUFFERS])
+            if done == sum(map(len, some)):
+                first, done = first + len(some), 0
             while first < len(buffers) and done >= len(buffers[first]):
                 done -= len(buffers[first])
                 first += 1

@@ -63,7 +63,7 @@ class Pretrained(Extractor):
         return torch.stack(chosen, dim=1) if len(chosen) > 1 else chosen[0]
 
     def __call__(self, values: Sequence[Any]) -> list[np.ndarray]:
-        return self.start(values)()[0].arrays
+        return self.start(values)()[0]
 
     def start(self, values: Sequence[Any]) -> Wait:
         wait_for_rows = self._start(values)
@@ -71,12 +71,12 @@ class Pretrained(Extractor):
         def wait() -> list[Computed]:
             computed = wait_for_rows()
             labels = computed[len(self._members) :]
-            return [
-                Computed(arrays if member.output.framed else [array[0] for array in arrays], sums)
-                for member, (arrays, sums) in zip(self._members, computed, strict=False)
-            ] + [
-                Computed([reader.units(array[:, 0]) for array in labels[place].arrays])
-                for reader, place in self._readers
+            stored = [
+                arrays if member.output.framed else [array[0] for array in arrays]
+                for member, arrays in zip(self._members, computed, strict=False)
+            ]
+            return stored + [
+                [reader.units(array[:, 0]) for array in labels[place]] for reader, place in self._readers
             ]
 
         return wait

@@ -98,7 +98,7 @@ class Runner:
         for place in list(reversed(range(len(inputs))))[:_ITEMS_TRIED]:
             if expected := self._plainly(inputs[place]):
                 self._checked_size = sum(map(len, inputs))
-                sources = [(computed[one.member].arrays[place], one.centroids) for one in self._labellings]
+                sources = [(computed[one.member][place], one.centroids) for one in self._labellings]
                 return spot_check.problem(computed, place, expected, sources, self.backend.precision)
         return None
 
@@ -143,10 +143,8 @@ class Runner:
                 raise
             for place in overflowed:
                 again = self._again(inputs[place], precision, computed, place)
-                for own, (arrays, sums) in zip(computed, again, strict=True):
-                    own.arrays[place] = arrays[0]
-                    if own.sums:
-                        own.sums[place] = sums[0] if sums else None
+                for own, (array,) in zip(computed, again, strict=True):
+                    own[place] = array
             return computed
 
         return wait
@@ -162,19 +160,14 @@ class Runner:
             outputs.append((nearest.of_rows(rows.flatten(1))[:, None], items))
         # One long item can pass the limit that a batch's budget keeps.
         too_large = sum(rows.nbytes for rows, _ in outputs) > PINNED_BYTES
-        # On a CPU, the threads that write take the sums faster.
-        with_sums = self.backend.name in ("triton", "plain") and not too_large
         with transfer.blocking() if too_large else nullcontext():
-            return [
-                transfer.download_items(rows, items, with_sums and rows.is_floating_point())
-                for rows, items in outputs
-            ]
+            return [transfer.download_items(rows, items) for rows, items in outputs]
 
     def _again(self, value: Any, precision: str, computed: list[Computed], place: int) -> list[Computed]:
         """Redo an item whose states are not finite. Where a wider type cannot help, NaN has it refused."""
         if precision == "float16":
             return self._in_float32.start([value])()
-        return [Computed([np.full(own.arrays[place].shape, np.nan, np.float32)]) for own in computed]
+        return [[np.full(own[place].shape, np.nan, np.float32)] for own in computed]
 
     @cached_property
     def _in_float32(self) -> "Runner":

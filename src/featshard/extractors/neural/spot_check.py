@@ -7,7 +7,6 @@ import numpy as np
 from featshard.extractors.base import Computed
 from featshard.extractors.kmeans import OnCpu, as_frames
 from featshard.extractors.neural.network import TOLERANCES, relative_error, token_tolerance
-from featshard.format.moments import Sums
 
 _NEAR_TIES = 2  # frames, which a short item may have beyond the usual share
 _GROWTH = 1.5
@@ -26,11 +25,10 @@ def problem(
     precision: str,
 ) -> str | None:
     """`computed` has an entry for each of `expected`, and then for each pair of rows and centroids."""
-    for (arrays, sums), wanted in zip(computed, expected, strict=False):
-        own_sums = sums[place] if sums else None
-        if found := _values(arrays[place], wanted, precision) or _sums(arrays[place], own_sums):
+    for arrays, wanted in zip(computed, expected, strict=False):
+        if found := _values(arrays[place], wanted, precision):
             return found
-    for (arrays, _), (rows, centroids) in zip(computed[len(expected) :], labelled, strict=True):
+    for arrays, (rows, centroids) in zip(computed[len(expected) :], labelled, strict=True):
         if not np.isfinite(rows).all():
             continue
         if (arrays[place][:, 0] != OnCpu(centroids)(as_frames(rows))).sum() > _NEAR_TIES:
@@ -51,13 +49,3 @@ def _values(found: np.ndarray, wanted: np.ndarray, precision: str) -> str | None
     if error <= TOLERANCES[precision] + np.finfo(wanted.dtype).eps:
         return None
     return f"an item is off by {error:.2g} from its values alone"
-
-
-def _sums(array: np.ndarray, sums: Sums | None) -> str | None:
-    if not sums or not np.isfinite(array).all():
-        return None
-    rows = array.reshape(len(array), -1).astype(np.float64)
-    exact = np.stack([rows.sum(0), np.square(rows).sum(0)])
-    if sums[0] == len(rows) and relative_error(sums[1], exact) < 1e-9:
-        return None
-    return "the sums for the mean and variance are not those of an item's values"

@@ -136,13 +136,12 @@ class Ssl(Pretrained):
             if self._settings.align and self.model.pads_itself:
                 counts = [self._clock.frames(len(wave)) for wave in waves]
                 computed = [
-                    Computed([array[:count] for array, count in zip(arrays, counts, strict=True)])
-                    for arrays, _ in computed
+                    [array[:count] for array, count in zip(arrays, counts, strict=True)]
+                    for arrays in computed
                 ]
             for place, member in enumerate(self._members):
                 if isinstance(member, Ssl) and member._pools_on_host:
-                    means = [array.mean(0, np.float32, keepdims=True) for array in computed[place].arrays]
-                    computed[place] = Computed(means)
+                    computed[place] = [array.mean(0, np.float32, keepdims=True) for array in computed[place]]
             return computed
 
         return wait

@@ -85,19 +85,12 @@ def download(*tensors: Tensor) -> Callable[[], list[np.ndarray]]:
     return wait
 
 
-def download_items(rows: Tensor, packing: Any, with_sums: bool) -> WaitForItems:
-    """Start to fetch packed rows. The wait gives each item's, and their sums as `moments.sums_of` would."""
-    sums = []
-    if with_sums:
-        wide = rows.reshape(len(rows), -1).to(torch.float64, copy=True)
-        sums = [torch.stack([packing.reduce(wide), packing.reduce(wide.square_())], dim=1)]
-    wait = download(rows, *sums)
+def download_items(rows: Tensor, packing: Any) -> WaitForItems:
+    """Start to fetch packed rows. The wait gives each item's."""
+    wait = download(rows)
 
     def items() -> Computed:
-        values, *totals = wait()
-        counted: Any = list(zip(packing.counts.tolist(), totals[0].copy(), strict=True)) if totals else None
-        return Computed(
-            [values[first:end] for first, end in itertools.pairwise(packing.starts.tolist())], counted
-        )
+        (values,) = wait()
+        return [values[first:end] for first, end in itertools.pairwise(packing.starts.tolist())]
 
     return items

@@ -71,9 +71,9 @@ class Windows:
         long = [self._start_long(start, w, window, on_gpu) for w, f in zip(waves, fits, strict=True) if not f]
 
         def wait() -> list[Computed]:
-            alone, joined = _by_input(wait_for_short()), (wait_for_one() for wait_for_one in long)
+            alone, joined = zip(*wait_for_short(), strict=True), (wait_for_one() for wait_for_one in long)
             by_item = [next(alone if whole else joined) for whole in fits]
-            return [Computed(list(arrays)) for arrays in zip(*by_item, strict=True)]
+            return [list(arrays) for arrays in zip(*by_item, strict=True)]
 
         return wait
 
@@ -92,7 +92,7 @@ class Windows:
 
         def collect(wait_for_some: Wait) -> None:
             """Copy the frames, so that an item's windows never lie in pinned memory all at once."""
-            for arrays in _by_input(wait_for_some()):
+            for arrays in zip(*wait_for_some(), strict=True):
                 parts.append([array[kept[len(parts)]].copy() for array in arrays])
 
         waits = self._start_pieces(start, pieces, on_gpu)
@@ -118,7 +118,3 @@ class Windows:
                 if len(some) == 1:
                     raise
                 self.seconds_at_once = len(some) / 2 * len(some[0]) / self.rate
-
-
-def _by_input(computed: list[Computed]) -> Iterator[Sequence[np.ndarray]]:
-    return zip(*(arrays for arrays, _ in computed), strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from featshard.extractors.base import Computed, Context, Example, Extractor, Wait
+from featshard.extractors.base import Context, Example, Extractor, Wait
 from featshard.extractors.raw import streaming
 from featshard.extractors.records import Output
 from featshard.util.files import digest
@@ -32,8 +32,8 @@ class WithParts(Extractor):
         raise NotImplementedError
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
-        return self.start(values)()[0].arrays
+        return self.start(values)()[0]
 
     def start(self, values: Sequence[Any]) -> Wait:
         results = self.compute(values)
-        return lambda: [Computed([result[part] for result in results]) for part in self._parts]
+        return lambda: [[result[part] for result in results] for part in self._parts]

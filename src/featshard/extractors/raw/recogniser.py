@@ -127,7 +127,7 @@ class Recogniser(Extractor):
         return len(value.wave if isinstance(value, Utterance) else value) / self._rate
 
     def __call__(self, items: Sequence[Utterance]) -> list[Any]:
-        return self.start(items)()[0].arrays
+        return self.start(items)()[0]
 
     def start(self, items: Sequence[Utterance]) -> Wait:
         kept: dict[tuple[RecogniserSettings, int], list[Any]] = defaultdict(list)
@@ -154,11 +154,9 @@ class Recogniser(Extractor):
             }
             by_member = zip(*states, strict=True)
             return [
-                Computed(
-                    list(next(by_member))
-                    if isinstance(member, Ssl)
-                    else [one[member._part] for one in parts[member._settings]]
-                )
+                list(next(by_member))
+                if isinstance(member, Ssl)
+                else [one[member._part] for one in parts[member._settings]]
                 for member in self._members
             ]
 
@@ -198,7 +196,7 @@ class Recogniser(Extractor):
                 first, total = end, 0
         outputs: list[Sequence[np.ndarray]] = []
         for wait in waits:
-            outputs += zip(*(one.arrays for one in wait()), strict=True)
+            outputs += zip(*wait(), strict=True)
         if not all(np.isfinite(arrays[0]).all() for arrays in outputs):
             raise ValueError("the model gives NaN or infinite values")
         return outputs
@@ -208,7 +206,7 @@ class Recogniser(Extractor):
         waves = [wave for wave in item.for_ssl if not isinstance(wave, ItemError)]
         if not waves:
             return list(item.for_ssl)
-        arrays = shared or [one.arrays[0] for one in self._ssl.start(waves[:1])()[1:]]
+        arrays = shared or [one[0] for one in self._ssl.start(waves[:1])()[1:]]
         frames = self._ssl.num_frames(len(waves[0])) if self.is_whisper else None
         return [
             own if isinstance(own, ItemError) else array[:frames]

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta, structs
 from numpy.lib.stride_tricks import sliding_window_view
 
-from featshard.extractors.base import Computed, Example, Extractor, Wait
+from featshard.extractors.base import Example, Extractor, Wait
 from featshard.extractors.records import ITEMWISE, Clock, Input, Output
 from featshard.util.files import checksum
 from featshard.util.settings import Settings
@@ -133,7 +133,7 @@ class Spectral(Extractor):
     def __call__(self, waves: Sequence[Any]) -> list[np.ndarray]:
         if self._xp is np:  # alone, so that the bytes do not depend on where a block starts
             return [self._compute(self._padded(wave)) for wave in waves]
-        return self._start_on_device(waves, "float32")()[0].arrays
+        return self._start_on_device(waves, "float32")()[0]
 
     def start(self, waves: Sequence[Any]) -> Wait:
         if self._xp is np or self.output.frame_shape != (self._width,):  # `__call__` adds columns
@@ -145,10 +145,10 @@ class Spectral(Extractor):
 
         if self._on_cpu:
             arrays = [self._on_cpu._compute(self._samples_of(wave)) for wave in waves]
-            return lambda: [Computed(arrays)]
+            return lambda: [arrays]
         with runtime.computing(self._device):
             rows, packing = self.packed(waves)
-            wait = transfer.download_items(rows.to(runtime.dtype_of(dtype)), packing, with_sums=True)
+            wait = transfer.download_items(rows.to(runtime.dtype_of(dtype)), packing)
         if not spot_check.is_due(len(rows), self._checked_frames):
             return lambda: [wait()]
         computed = [wait()]
