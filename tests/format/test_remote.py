@@ -85,6 +85,16 @@ def test_batches_equal_the_local_ones_with_forked_workers_too(store, local, stre
         assert_same(featshard.loader(store, **options, **more), featshard.loader(local, **options, **more))
 
 
+def test_the_main_process_shares_no_tensor_with_its_workers(store, local, monkeypatch):
+    """It would hold a lock of PyTorch's, and workers that another loader forks just then would hang on it."""
+    shared, share = [], torch.UntypedStorage._share_fd_cpu_
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", lambda one: shared.append(1) or share(one))
+    options = {"max_items": 3, "streaming": True, "num_workers": 2, "multiprocessing_context": "fork"}
+    batches = list(featshard.loader(store, transform=noisy, **options))
+    assert sum(len(batch["fbank"]) for batch in batches) == len(local)
+    assert not shared
+
+
 def test_s3_explains_wrong_keys_and_wrong_places(s3):
     with pytest.raises(FeatshardError, match=r"may not be read.*Check the credentials") as caught:
         featshard.open("s3://bucket/train", s3 | {"secret": SECRET})

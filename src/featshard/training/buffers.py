@@ -1,7 +1,7 @@
-"""BufferPool for batches that is used again: touching fresh pages costs more than reading into them.
+"""Memory for batches that is used again: touching fresh pages costs more than reading into them.
 
 In a virtual machine whose host takes idle pages back, it costs ten times as much. So one epoch leaves its
-buffers to the next, of any loader. Meanwhile the system may take it away, if it runs short.
+buffers to the next, of any loader. Meanwhile the system may take them away, if it runs short.
 """
 
 import math

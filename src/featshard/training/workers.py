@@ -24,7 +24,9 @@ class _WorkerStep:
     step: int
     seed: Sequence[int]
     share: tuple[BatchOrder, range] | None = None  # all this worker's batches, and their steps
-    batch: Batch | None = None  # where the main process has read it
+    # Where the main process has read it. Not as tensors: the thread that sent them would hold a lock of
+    # PyTorch's, and a worker that any DataLoader forked just then would wait on it for ever.
+    batch: Batch | None = None
 
 
 class _WorkerDataset(torch.utils.data.Dataset):
@@ -36,7 +38,7 @@ class _WorkerDataset(torch.utils.data.Dataset):
         if task.share:
             self.close()
             self.batches = self._reader.read(*task.share, task.seed)
-        batch = task.batch or _as_tensors(next(self.batches or iter(())))
+        batch = _as_tensors(task.batch or next(self.batches or iter(())))
         if not self._transform:
             return batch
         with _seeded([*task.seed, task.step]):
@@ -102,7 +104,7 @@ class BatchStream:
         if workers and self._reader.needs_one_process:
             with closing(self._reader.read(plan.select(slice(steps.start, None)), steps, seed)) as batches:
                 for step, batch in zip(steps, batches, strict=True):
-                    yield _WorkerStep(step, seed, batch=_as_tensors(batch))
+                    yield _WorkerStep(step, seed, batch=batch)
             return
         turn = max(1, workers)
         for step in steps[:turn]:
