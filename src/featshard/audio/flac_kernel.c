@@ -171,15 +171,17 @@ INLINE int restore(batch *b, int rows, const int most) {
     const lanes order = *(lanes *)b->order, size = *(lanes *)b->size, bits = *(lanes *)b->bits;
     const lanes *weights = (lanes *)b->weights, half = ((lanes){0} + 1) << bits >> 1;
     const signed_lanes shift = (signed_lanes) * (lanes *)b->shift;
-    lanes *row = (lanes *)b->rows, last = {0}, outside = {0}, n = {0};
+    lanes *row = (lanes *)b->rows, last = {0}, second = {0}, third = {0}, outside = {0}, n = {0};
     for (; rows--; row++, n += 1) {
-        lanes sum = {0};
-#pragma GCC unroll 12
-        for (int j = most - 1; j > 0; j--) sum += weights[j] * row[-1 - j];
-        __asm__("" ::: "memory"); /* keeps the older rows out of registers, of which there are too few */
-        sum += weights[0] * last;
         const lanes is_predicted = (lanes)((signed_lanes)n >= (signed_lanes)order);
-        *row = last = (*row >> 1 ^ -(*row & 1)) + ((lanes)((signed_lanes)sum >> shift) & is_predicted);
+        lanes older = {0};
+#pragma GCC unroll 12
+        for (int j = most - 1; j > 2; j--) older += weights[j] * row[-1 - j];
+        __asm__("" ::: "memory"); /* keeps the older rows out of registers, of which there are too few */
+        /* Masking the parts, and not their sum, leaves the fewest steps from one sample to the next. */
+        const lanes sum = ((older + weights[2] * third + weights[1] * second) & is_predicted) + (weights[0] & is_predicted) * last;
+        third = second, second = last;
+        *row = last = (*row >> 1 ^ -(*row & 1)) + (lanes)((signed_lanes)sum >> shift);
         outside |= (last + half) >> bits & (lanes)((signed_lanes)n < (signed_lanes)size);
     }
     for (int lane = 0; lane < LANES; lane++)
