@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import shutil
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import yaml
+from browser import page_after_loading
 from helpers import EXAMPLE, RATE, Gate, Project, speech
 
 import featshard
@@ -79,6 +79,19 @@ def test_status_names_the_bottleneck_and_the_plan_the_time_left(project):
     assert "the bottleneck is model: " in project.command("status", "config.yaml").text
 
 
+def test_features_of_one_pass_share_its_time_and_its_advice(project):
+    (project.folder / "two.py").write_text(
+        "import time\nclass Two:\n    sample_rate, returns = 16000, ['a', 'b']\n"
+        "    def __call__(self, waves):\n"
+        "        return [time.sleep(0.1) or {'a': [0], 'b': [1]} for _ in waves]\n"
+    )
+    project.add(4).config["features"] = {"two": "two:Two"}
+    project.build()
+    spent = [feature["time"] for feature in project.status()["features"].values()]
+    assert [one["seconds"]["model"] >= 0.2 for one in spent] == [True, True]
+    assert project.command("status", "config.yaml").text.count("the bottleneck is") == 1
+
+
 @pytest.mark.parametrize("command", ["init", "run", "status", "verify", "show", "report", "export"])
 def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
@@ -134,13 +147,7 @@ def test_show_summarises_plots_and_suggests(varied):
 
 def test_the_report_in_a_real_browser(varied):
     varied.command("report", "results/train", "report.html")
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    quiet += ["--disable-component-update", "--disable-sync", f"--user-data-dir={varied.folder / 'browser'}"]
-    quiet += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command = [browser, "--headless", *quiet, "--dump-dom", (varied.folder / "report.html").as_uri()]
-    page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    page = page_after_loading(varied.folder / "report.html")
     assert "<title>train: featshard report</title>" in page
     assert '&lt;b id="bold"&gt;' in page
     assert not re.search(r"<(script|b|i)[ >]", page)

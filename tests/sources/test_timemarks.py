@@ -1,11 +1,14 @@
 """Each parser of time marks against its format's rules, its tools' habits, and a peer's parser."""
 
+import html
 import io
 import json
 import math
+import random
 import re
 
 import pytest
+from browser import page_after_loading
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -303,6 +306,90 @@ def test_subtitles_agree_with_pysubs2_and_webvtt(drawn, kind):
     assert [(clock(start, "."), clock(end, "."), text) for start, end, text in found] == [
         (cue.start, cue.end, " ".join(cue.text.split()))
         for cue in webvtt.from_buffer(io.StringIO(content), kind)
+    ]
+
+
+TRACKS = """<!doctype html><meta charset="utf-8"><body><script>
+const cuesOf = file => new Promise(resolve => {
+    const video = document.body.appendChild(document.createElement("video"));
+    const track = video.appendChild(document.createElement("track"));
+    track.src = URL.createObjectURL(new Blob([file]));
+    track.onload = () => resolve([...track.track.cues].map(cue => {
+        const words = cue.getCueAsHTML();
+        words.querySelectorAll("rt").forEach(ruby => ruby.remove());
+        return [cue.startTime, cue.endTime, words.textContent, words.querySelector("[title]")?.title ?? ""];
+    }));
+    track.track.mode = "hidden";
+});
+Promise.all(FILES.map(cuesOf)).then(all => document.body.textContent = JSON.stringify(all));
+</script>"""
+
+
+def any_webvtt(draw):
+    """Return a file of the parts that WebVTT's specification allows."""
+    pick, notes = draw.choice, ["NOTE a remark", "NOTE\nof two\nlines", "NOTE\t12", "NOTE"]
+    words = [
+        "7",
+        "café",
+        "語",
+        "a&amp;b",
+        "&lt;i&gt;",
+        "Tea&trade;",
+        "caf&#233;",
+        "x&nbsp;y",
+        "NOTE",
+        "3 > 2",
+        "9:30",
+    ]
+    tags = ["{}", "<i>{}</i>", "<c.yellow.bg_blue>{}</c>", "<lang en-GB>{}</lang>", "<b.loud><u>{}</u></b>"]
+    tags += [
+        "<ruby>{}<rt>spelled</rt></ruby>",
+        "<ruby>{}<rt>spelled</ruby>",
+        "<new>{}</new>",
+        "<00:00:01.500>{}",
+    ]
+    blocks = [pick(["WEBVTT", "WEBVTT - 1 title", "WEBVTT\nKind: captions\nLanguage: en"])]
+    blocks += draw.sample(
+        ["STYLE\n::cue {\n  color: red;\n}", "REGION\nid:left\nlines:3", *notes], draw.randrange(3)
+    )
+    now = pick([0, 3590, 360_000])
+    for number in range(draw.randrange(1, 6)):
+        start, now = now + draw.randrange(3000) / 1000, now + 4 + draw.randrange(3000) / 1000
+        times = [clock(time, ".").removeprefix(pick(["00:", ""])) for time in (start, now)]
+        settings = pick(["", " align:left size:35%", "\tposition:10%,line-left line:-1", " region:left"])
+        said = [pick(tags).format(word) for word in draw.sample(words, draw.randrange(4))]
+        lines = [
+            *pick([[], [str(number)], ["crédit 1"], ["1:00 take"]]),
+            pick([" --> ", "\t-->\t", "  --> "]).join(times) + settings,
+            pick(["", "<v Ann>", "<v.first.loud Ann Lee>", "<v R&amp;D>"]) + f"w{number}",
+        ]
+        blocks.append("\n".join(lines) + "".join(pick([" ", "\n"]) + word for word in said))
+        blocks += draw.sample(notes, draw.randrange(2))
+    return "".join(block + pick(["\n\n", "\n\n\n"]) for block in blocks).rstrip("\n") + pick(["", "\n"])
+
+
+@pytest.mark.slow
+def test_webvtt_agrees_with_a_browser(tmp_path):
+    files = [any_webvtt(random.Random(seed)) for seed in range(200)]
+    (tmp_path / "tracks.html").write_text(TRACKS.replace("FILES", json.dumps(files).replace("<", "\\u003c")))
+    shown = re.search(r"<body>(.*)</body>", page_after_loading(tmp_path / "tracks.html"), re.S)[1]
+    for content, cues in zip(files, json.loads(html.unescape(shown)), strict=True):
+        assert rows(parsed(".vtt", content), "start", "end", "text", "speaker") == [
+            (round(start, 3), round(end, 3), " ".join(text.split()), voice)
+            for start, end, text, voice in cues
+        ], content
+
+
+@given(spans)
+def test_whispers_json_agrees_with_pysubs2(drawn):
+    segments = [
+        {"id": number, "seek": 0, "start": start, "end": end, "text": f" {text}", "tokens": [50364, 7]}
+        for number, (start, end, text) in enumerate(in_turn(drawn))
+    ]
+    result = {"text": "".join(one["text"] for one in segments), "segments": segments, "language": "en"}
+    theirs = pytest.importorskip("pysubs2").load_from_whisper(result)
+    assert rows(parsed(".json", json.dumps(result))) == [
+        (cue.start / 1000, cue.end / 1000, cue.plaintext) for cue in theirs
     ]
 
 

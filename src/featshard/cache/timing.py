@@ -88,11 +88,11 @@ class Laps:
         self.seconds: dict[str, float] = {}
         self._last = time.perf_counter()
 
-    def end(self, stage: str | None) -> None:
-        """Count the time since the last call for `stage`, or for none."""
+    def end(self, *stages: str) -> None:
+        """Divide the time since the last call among the stages. With none, it is not counted."""
         now = time.perf_counter()
-        if stage:
-            self.seconds[stage] = self.seconds.get(stage, 0.0) + now - self._last
+        for stage in stages:
+            self.seconds[stage] = self.seconds.get(stage, 0.0) + (now - self._last) / len(stages)
         self._last = now
 
 

@@ -109,7 +109,7 @@ class Engines:
         if not engine.loaded:
             laps.end("decoding")
             self._try_to_load(engine)
-            laps.end(None)
+            laps.end()
         for feature in () if engine.loaded else engine.features:
             if any(feature.name in row.pending for row in batch.rows):
                 _fail(batch, feature, self._failed[feature.name])

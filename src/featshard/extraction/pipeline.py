@@ -111,7 +111,7 @@ class Pipeline:
                 if (rows := steps.prepare(batch, engine)) and engine.itemwise:
                     laps.end("decoding")
                     steps.receive(batch, engine, rows, partial(_each_alone, engine, rows))
-                    laps.end(f"model {engine.features[0].name}")
+                    laps.end(*_stages_of(engine))
                     steps.encode(batch)
                     laps.end("writing")
             later = [
@@ -148,10 +148,10 @@ class Pipeline:
         for window in windows:
             receivers: Receivers = []
             if any(row.pending for row in window.rows):
-                laps.end("waiting" if self.pool.threads > 1 else None)
+                laps.end(*["waiting"] if self.pool.threads > 1 else [])
                 for engine in self._engines.in_order:
                     self._start(engine, window, receivers, laps)
-                    laps.end(f"model {engine.features[0].name}")
+                    laps.end(*_stages_of(engine))
                 self._clock.add(laps)
             yield window, receivers
             laps = Laps()
@@ -214,6 +214,10 @@ class Pipeline:
 def _discard(writers: Iterable[ShardWriter]) -> None:
     for writer in writers:
         writer.discard()
+
+
+def _stages_of(engine: Engine) -> list[str]:
+    return [f"model {feature.name}" for feature in engine.features]
 
 
 def _each_alone(engine: Engine, rows: list[Row]) -> list[list[Result]]:

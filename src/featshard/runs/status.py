@@ -143,6 +143,7 @@ def describe_status(report: dict[str, Any]) -> str:
                 f"  {name}: {plural(source['items'], 'item')}, {'' if source['complete'] else 'not '}complete"
             )
         details += source["errors"]
+        times: list[dict[str, Any]] = []  # features of one pass have equal shares of it
         for feature, states in source["features"].items():
             numbers = {state: states[state] for state in ("done", "running", "waiting")}
             numbers["failed"] = [failed["shard"] for failed in states["failed"]]
@@ -150,11 +151,16 @@ def describe_status(report: dict[str, Any]) -> str:
                 f"{len(found):,} {state} ({units.shards(found)})" for state, found in numbers.items() if found
             ]
             lines.append(f"    {feature}: {', '.join(counts)}")
-            if spent := states["time"]:
-                stages = ", ".join(f"{stage} {units.span(s)}" for stage, s in spent["seconds"].items())
-                lines.append(f"      {units.speed(spent['speed'])} per job: {stages}")
-                if spent["device_busy"] is not None:
-                    lines.append(f"      the GPU was busy {spent['device_busy']:.0%} of the time")
-                lines.append(f"      the bottleneck is {spent['bottleneck']}: {spent['advice']}")
+            if (spent := states["time"]) and spent not in times:
+                times.append(spent)
+                lines += _time_lines(spent)
             details += [_failure(name, feature, failed) for failed in states["failed"]]
     return "\n".join(lines + details)
+
+
+def _time_lines(spent: dict[str, Any]) -> list[str]:
+    stages = ", ".join(f"{stage} {units.span(seconds)}" for stage, seconds in spent["seconds"].items())
+    lines = [f"      {units.speed(spent['speed'])} per job: {stages}"]
+    if spent["device_busy"] is not None:
+        lines.append(f"      the GPU was busy {spent['device_busy']:.0%} of the time")
+    return [*lines, f"      the bottleneck is {spent['bottleneck']}: {spent['advice']}"]
