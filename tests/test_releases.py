@@ -77,6 +77,9 @@ class Release:
             pytest.skip("the releases are taken from the repository's history, which this copy lacks")
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
             tar.extractall(folder / "release", filter="data")
+        for source in folder.glob("release/src/**/*.c") if shutil.which("cc") else ():  # as pip would
+            library = source.with_name(f"lib{source.stem}.so")
+            subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
         self.version, self.folder, self.project = version, folder, Project(folder / "project")
         self.project.add(6, seconds=0.2).config |= {"shard_size": 3, "features": FEATURES[version]}
         for name, text in FILES.items():
@@ -135,6 +138,15 @@ def test_its_store_opens_and_stays_as_it_is(project, release):
     assert project.plan() == {}
     code = "import featshard; print(featshard.open('results/train')['u5']['mine'].tobytes().hex())"
     assert release.python("-c", code).strip() == before["u5"]["mine"].hex()
+
+
+@pytest.mark.parametrize("release", ["0.2"], indirect=True)
+def test_a_tar_that_was_lost_is_made_again_to_the_byte(project):
+    """So a loader's saved state, and a copy in a bucket, still fit the repaired store."""
+    lost, digest = project.store_path / "mine/000000.tar", project.open().info["digest"]
+    before = lost.read_bytes()
+    lost.unlink()
+    assert (project.build().info["digest"], lost.read_bytes()) == (digest, before)
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name != "mine.py"])

@@ -1,4 +1,4 @@
-"""A tar is reread in runs that depend on its entries alone, and its sums come from those bytes."""
+"""A tar is reread in runs of items, and its sums come from those bytes."""
 
 import io
 import tarfile
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import contents
 
-from featshard.format import reread
+from featshard.format import moments, reread, sums_kernel
 from featshard.format.tar import BLOCK, Entry, header
 from featshard.runs import direct
 
@@ -57,6 +57,24 @@ def test_members_are_those_that_tarfile_reads_or_none():
             with tarfile.open(fileobj=io.BytesIO(data), encoding="utf-8") as archive:
                 assert members == [(one.name, one.offset_data, one.size) for one in archive]
             assert [name for name, _, _ in members] == names
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_sums_do_not_depend_on_how_items_are_grouped(monkeypatch, is_compiled):
+    def result(groups):
+        accumulator = moments.Accumulator()
+        for sums in (one for group in groups for one in moments.sums_of(group, varies=True)):
+            accumulator.add(sums)
+        return accumulator.result()
+
+    if not is_compiled:
+        monkeypatch.setattr(sums_kernel, "_library", lambda: None)
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        frame, dtype = [(), (1,), (13,), (2, 40)][random.integers(4)], random.choice(["float16", "float32"])
+        arrays = [random.normal(9, 99, (random.integers(70), *frame)).astype(dtype) for _ in range(60)]
+        cut = random.integers(len(arrays))
+        assert result([arrays[:cut], arrays[cut:]]) == result([array] for array in arrays)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -103,10 +103,10 @@ def test_a_source_chooses_its_features(project):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_compiled_sums_equal_numpys_and_show_any_value_that_is_not_finite(sums_are_compiled, dtype):
     random = np.random.default_rng(0)
-    assert sums_kernel.add_column_sums(np.ones((1, 8), dtype), np.zeros((2, 8)))
+    assert sums_kernel.add_column_sums(np.ones((1, 8), dtype), [1], np.zeros((1, 2, 8)))
     for _ in range(200):
         array = random.normal(3, 5, (random.integers(1, 2500), random.integers(1, 100))).astype(dtype)
-        ((count, total),) = moments.sums_of([array], varies=True)
+        ((count, (total,)),) = moments.sums_of([array], varies=True)
         exact = array.astype(np.float64)
         assert count == len(array)
         np.testing.assert_allclose(total, [exact.sum(0), (exact**2).sum(0)], rtol=2e-5, atol=1e-3)

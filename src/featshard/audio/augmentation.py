@@ -8,7 +8,6 @@ from functools import partial
 import msgspec
 import numpy as np
 from msgspec import structs
-from msgspec.structs import replace
 
 from featshard.audio import decode, long
 from featshard.audio.recent import Recent
@@ -55,7 +54,7 @@ def augmented(original: Audio, drawn: Augmentation, load: Load) -> Audio:
         speech = _each(lambda block: block.clip(-limit, limit), speech)
     if original.recorded.ndim == 1:
         speech = _each(np.ravel, speech, shape=(len(speech),))
-    return replace(original.with_samples(speech), speed=1.0)
+    return structs.replace(original.with_samples(speech), speed=1.0)
 
 
 @contextmanager

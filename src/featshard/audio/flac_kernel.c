@@ -179,7 +179,8 @@ INLINE int restore(batch *b, int rows, const int most) {
         for (int j = most - 1; j > 2; j--) older += weights[j] * row[-1 - j];
         __asm__("" ::: "memory"); /* keeps the older rows out of registers, of which there are too few */
         /* Masking the parts, and not their sum, leaves the fewest steps from one sample to the next. */
-        const lanes sum = ((older + weights[2] * third + weights[1] * second) & is_predicted) + (weights[0] & is_predicted) * last;
+        older += weights[2] * third + weights[1] * second;
+        const lanes sum = (older & is_predicted) + (weights[0] & is_predicted) * last;
         third = second, second = last;
         *row = last = (*row >> 1 ^ -(*row & 1)) + (lanes)((signed_lanes)sum >> shift);
         outside |= (last + half) >> bits & (lanes)((signed_lanes)n < (signed_lanes)size);

@@ -17,27 +17,32 @@ class Moments(msgspec.Struct, array_like=True):
     squares: list[float]
 
 
-Sums = tuple[int, np.ndarray]  # a count, and an array (2, values per frame)
+Sums = tuple[int, np.ndarray]  # the frames of some items, and an array (items, 2, values per frame)
 
 
 def sums_of(arrays: Sequence[np.ndarray], varies: bool) -> list[Sums]:
-    """Sum over the first axis where its length varies. Otherwise each whole array is one frame."""
-    frames = [array if varies and array.ndim else array[None] for array in arrays]
-    are_small = sum(array.nbytes for array in frames) < _SMALL * len(frames)
-    if are_small and len({array.shape[1:] for array in frames}) == 1:
-        frames = [np.concatenate(frames)]
-    return [_column_sums(array.reshape(len(array), -1)) for array in frames if array.size]
+    """Sum over the first axis where its length varies. Otherwise each whole array is one frame.
+
+    Items are summed apart and added in order, so that a tar's bytes do not depend on how they were grouped.
+    """
+    items = [array if varies and array.ndim else array[None] for array in arrays if array.size]
+    are_small = sum(item.nbytes for item in items) < _SMALL * len(items)
+    if are_small and len({item.shape[1:] for item in items}) == 1:
+        return [_column_sums(np.concatenate(items), list(map(len, items)))]
+    return [_column_sums(item, [len(item)]) for item in items]
 
 
-def _column_sums(rows: np.ndarray) -> Sums:
-    total = np.zeros((2, rows.shape[1]))
-    if sums_kernel.add_column_sums(rows, total):
-        return len(rows), total
-    for first in range(0, len(rows), _BLOCK):
-        block = rows[first : first + _BLOCK].astype(np.float32, copy=False)
-        with np.errstate(over="ignore", invalid="ignore"):
-            total += np.einsum("ij->j", block), np.einsum("ij,ij->j", block, block)
-    return len(rows), total
+def _column_sums(frames: np.ndarray, counts: list[int]) -> Sums:
+    rows = frames.reshape(len(frames), -1)
+    totals = np.zeros((len(counts), 2, rows.shape[1]))
+    if sums_kernel.add_column_sums(rows, counts, totals):
+        return len(rows), totals
+    for total, own in zip(totals, np.split(rows, np.cumsum(counts[:-1], dtype=int)), strict=True):
+        for first in range(0, len(own), _BLOCK):
+            block = own[first : first + _BLOCK].astype(np.float32, copy=False)
+            with np.errstate(over="ignore", invalid="ignore"):
+                total += np.einsum("ij->j", block), np.einsum("ij,ij->j", block, block)
+    return len(rows), totals
 
 
 class Accumulator:
@@ -50,14 +55,16 @@ class Accumulator:
         if sums is None:
             self._usable = False
             return
-        count, total = (
-            (sums.count, np.array([sums.sums, sums.squares])) if isinstance(sums, Moments) else sums
+        count, totals = (
+            (sums.count, np.array([[sums.sums, sums.squares]])) if isinstance(sums, Moments) else sums
         )
-        if count and self._total is not None and total.shape != self._total.shape:
+        if count and self._total is not None and totals.shape[1:] != self._total.shape:
             self._usable = False
         elif count:
             self._count += count
-            self._total = total if self._total is None else self._total + total
+            with np.errstate(over="ignore", invalid="ignore"):
+                totals[0] += 0 if self._total is None else self._total
+                self._total = totals.sum(0)
 
     def result(self) -> Moments | None:
         if not self._usable or self._total is None or not np.isfinite(self._total).all():

@@ -42,7 +42,7 @@ def check_record(tar: Tar, table: Table, of_items: Iterable[str]) -> None:
 def runs(entries: Sequence[Entry], first: int = 0, *, may_grow: bool = False) -> Iterator[range]:
     """Split the entries from `first` on into neighbours that are read at once.
 
-    If they `may_grow`, an unfilled last run is held back. So the runs do not depend on when they are taken.
+    If they `may_grow`, an unfilled last run is held back.
     """
     while first < len(entries):
         start = entries[first - 1].end if first else 0

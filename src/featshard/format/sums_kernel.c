@@ -122,10 +122,14 @@ int levels(const float *values, ptrdiff_t count, float limit, double *totals) {
     return 1;
 }
 
-/* Adds each column's sum to totals[0 .. width), and that of its squares to totals[width .. 2 width). */
-int column_sums(const void *values, int halves, ptrdiff_t rows, ptrdiff_t width, double *totals) {
+/* Each item has `rows[item]` rows, and 2 width totals: for each column's sum, and then for that of its squares. */
+int items_column_sums(
+    const char *values, int halves, const int64_t *rows, ptrdiff_t items, ptrdiff_t width, double *totals) {
     if (!usable()) return 0;
-    sum_rows(values, halves, rows, width, totals);
+    for (ptrdiff_t item = 0; item < items; item++) {
+        sum_rows(values, halves, rows[item], width, totals + item * 2 * width);
+        values += rows[item] * width * (halves ? 2 : 4);
+    }
     return 1;
 }
 
@@ -142,7 +146,7 @@ int halves_are_finite(const uint16_t *values, ptrdiff_t count) {
 
 #else
 int levels(void) { return 0; }
-int column_sums(void) { return 0; }
+int items_column_sums(void) { return 0; }
 int to_halves(void) { return 0; }
 int halves_are_finite(void) { return 0; }
 #endif

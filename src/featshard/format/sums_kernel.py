@@ -18,7 +18,7 @@ def _library() -> ctypes.CDLL | None:
     return compiled.load(
         LIBRARY,
         levels=(POINTER, SIZE, ctypes.c_float, POINTER),
-        column_sums=(POINTER, INT, SIZE, SIZE, POINTER),
+        items_column_sums=(POINTER, INT, POINTER, SIZE, SIZE, POINTER),
         to_halves=(POINTER, SIZE, POINTER),
         halves_are_finite=(POINTER, SIZE),
     )
@@ -33,14 +33,17 @@ def levels(samples: np.ndarray, limit: float) -> tuple[float, int] | None:
     return (totals[0], int(totals[1])) if served else None
 
 
-def add_column_sums(rows: np.ndarray, totals: np.ndarray) -> bool:
+def add_column_sums(rows: np.ndarray, counts: list[int], totals: np.ndarray) -> bool:
+    """`counts` are the rows of each item."""
     if (
         not (library := _library())
         or rows.dtype not in (np.float16, np.float32)
         or not rows.flags.c_contiguous
     ):
         return False
-    return bool(library.column_sums(address(rows), rows.itemsize == 2, *rows.shape, address(totals)))
+    held = np.array(counts, np.int64)
+    layout = (rows.itemsize == 2, address(held), len(counts), rows.shape[1])
+    return bool(library.items_column_sums(address(rows), *layout, address(totals)))
 
 
 def to_halves(array: np.ndarray) -> np.ndarray | None:
