@@ -79,8 +79,10 @@ def members_of(data: bytes | memoryview) -> list[Member]:
     try:
         while position < end:
             fields = _HEADER.unpack_from(data, position)
-            if fields[3:] != _PLAIN:
+            if fields[4] != tarfile.REGTYPE:
                 return _members_by_tarfile(data)
+            if fields[3:] != _PLAIN:
+                return []
             stated, size = fields[2], int(fields[1], 8)
             position += BLOCK
             if int(stated, 8) != ascii_sum(data[position - BLOCK : position]) - sum(stated) + 7 * ord(" "):
