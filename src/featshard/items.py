@@ -253,8 +253,6 @@ def audio_files(item: Item) -> Sequence[str]:
 
 
 def files_stamp(files: Sequence[str], root: str) -> int:
-    if len(files) == 1:
-        return stamp_key(stamp_of(_under(root, files[0])))
     return joint_key([stamp_key(stamp_of(_under(root, file))) for file in files])
 
 

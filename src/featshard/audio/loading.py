@@ -20,8 +20,7 @@ _for_other_speeds: Recent[Audio] = Recent(16)
 
 def load(item: Item, root: str) -> Audio:
     """Decode an item. A fault of the file is an ItemError; one of the disk stays an OSError."""
-    is_as_recorded = not (item.origin or item.sources or item.speed != 1 or _for_other_speeds)
-    sound = decode.read(item, root) if is_as_recorded else _conditioned(item, root)
+    sound = _conditioned(item, root)
     return sound.with_levels_and_checksum() if sound.is_long else sound
 
 

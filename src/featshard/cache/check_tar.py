@@ -54,9 +54,8 @@ class Expected:
                 ids.append(entry.id)
                 arrays.append(found)
         sums = feature.sums(arrays) if feature.has_moments else []
-        if not (
-            sums and all(math.isfinite(totals[:, 1].max()) for _, totals in sums)
-        ):  # else all values are finite
+        # Finite sums of squares prove finite values.
+        if not (sums and all(math.isfinite(totals[:, 1].max()) for _, totals in sums)):
             problems += [
                 f"item {name!r}: it holds NaN or infinite values"
                 for name, array in zip(ids, arrays, strict=True)

@@ -23,7 +23,7 @@ class ItemAudio:
 
     __slots__ = (
         "_audio",
-        "_content",
+        "_contents",
         "_fault",
         "_item",
         "_levels",
@@ -38,7 +38,7 @@ class ItemAudio:
         self._audio: Audio | None = None
         self._sources: list[Audio] | None = None
         self._resampled: dict[int, np.ndarray] = {}
-        self._content: int | None = None
+        self._contents: dict[bool, int] = {}
         self._levels: tuple[float, float] | None = None
         self._fault: Exception | None = None
         self.known_duration: float | None = item.stored.duration if item.stored else None
@@ -50,18 +50,17 @@ class ItemAudio:
     def decode(self, feature: Feature) -> float:
         """Decode now, and return the seconds. A fault is raised by the call that needs the samples."""
         try:
-            decoded = self.decoded(feature)
+            return sum([one.duration for one in self.decoded(feature)])
         except Exception as error:
             self._fault = error
             return 0.0
-        return sum(one.duration for one in decoded) if decoded is self._sources else self.duration()
 
     def decoded(self, feature: Feature) -> list[Audio]:
         """Return the item's audio or, for a feature that reads those, the sources of its mixture."""
         if self._fault:
             fault, self._fault = self._fault, None
             raise fault
-        if self._item.sources and feature.reads_sources:
+        if self._reads_sources(feature):
             if self._item.stored and self._item.stored.is_gone:
                 raise ItemError("the sources of its mixture are not where they were. Name that with `root`")
             if self._sources is None:
@@ -94,7 +93,7 @@ class ItemAudio:
         return self.known_duration
 
     def levels(self, feature: Feature) -> tuple[float, float] | None:
-        if not feature.reads_audio or (self._item.sources and feature.reads_sources):
+        if not feature.reads_audio or self._reads_sources(feature):
             return None
         if self._levels is None and self._audio:
             self._levels = self._audio.levels()
@@ -109,32 +108,29 @@ class ItemAudio:
 
     def content(self, feature: Feature) -> int:
         """Return a checksum of the samples, and of all else that the feature reads."""
-        item = self._item
-        if item.sources and feature.reads_sources:
+        if (kind := self._reads_sources(feature)) not in self._contents:
             contents = [one.checksum() for one in self.decoded(feature)]
-            return feature.key_with(item, checksum(repr(contents).encode()))
-        if self._content is None:
-            self._content = self.decoded(feature)[0].checksum()
-        return feature.key_with(item, self._content)
+            self._contents[kind] = checksum(repr(contents).encode()) if kind else contents[0]
+        return feature.key_with(self._item, self._contents[kind])
 
     def example(self, feature: Feature) -> Example:
-        item, reads = self._item, feature.input
-        example = Example(text=item.text, resampled=self._resampled)
-        if reads.columns:
-            example.columns = {name: column(item, name) for name in reads.columns}
-        if reads.marks_path:
-            example.mark_file = mark_file(item, reads.marks_path)
-        if item.origin and feature.reads_audio:
-            example.channels = item.origin.channels
-        if reads.sample_rate:
-            if (decoded := self.decoded(feature)) is self._sources:
-                example.sources = decoded
-            else:
-                example.audio = decoded[0]
-            for one in decoded:
-                example.warnings += one.warnings
+        columns = {name: column(self._item, name) for name in feature.input.columns}
+        example = Example(text=self._item.text, columns=columns, resampled=self._resampled)
+        if feature.input.marks_path:
+            example.mark_file = mark_file(self._item, feature.input.marks_path)
+        if self._item.origin and feature.reads_audio:
+            example.channels = self._item.origin.channels
+        if feature.input.sample_rate:
+            decoded = self.decoded(feature)
+            example.audio, example.sources = (
+                (None, decoded) if self._reads_sources(feature) else (decoded[0], ())
+            )
+            example.warnings += [warning for one in decoded for warning in one.warnings]
         return example
 
     def release(self) -> None:
         """Free the samples. What was worked out from them stays."""
         self._audio, self._sources, self._resampled = None, None, {}
+
+    def _reads_sources(self, feature: Feature) -> bool:
+        return bool(self._item.sources) and feature.reads_sources

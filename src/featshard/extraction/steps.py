@@ -168,7 +168,7 @@ def prepare(batch: Batch, engine: Engine) -> list[Row]:
             continue
         try:
             example = row.audio.example(first)
-            if not awaited or _add_inputs(engine, row, example):
+            if _add_inputs(engine, row, example):
                 row.inputs[engine] = engine.prepare(example)
                 for feature in _lacking(engine, row):
                     row.pending[feature.name][0].warnings = example.warnings
@@ -207,11 +207,10 @@ def receive(
 ) -> None:
     """Give the rows their results. An error fails the tars of the engine's features, and no others."""
     try:
-        by_feature = zip(*wait(), strict=True)
-        for row in rows:
+        names = [feature.name for feature in engine.outputs]
+        for row, results in zip(rows, wait(), strict=True):
             del row.inputs[engine]
-        for name, results in zip([feature.name for feature in engine.outputs], by_feature, strict=True):
-            for row, result in zip(rows, results, strict=True):
+            for name, result in zip(names, results, strict=True):
                 if name in row.pending:
                     row.computed[name] = result
     except Exception as error:
@@ -239,9 +238,7 @@ def encode(batch: Batch) -> None:
         for row in [row for row in batch.rows if name in row.computed]:
             pending, result = row.pending.pop(name), row.computed.pop(name)
             # Where one pass gave both a feature and its input, the input may have been refused since.
-            skips = feature.inputs and [
-                skip for other in feature.inputs if isinstance(skip := row.done.get(other.name), Skip)
-            ]
+            skips = [skip for other in feature.inputs if isinstance(skip := row.done.get(other.name), Skip)]
             try:
                 if skips:
                     row.done[name] = skips[0]

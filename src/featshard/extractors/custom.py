@@ -195,7 +195,7 @@ class Custom(Extractor):
         if len(computed[0]) != len(inputs):
             raise ValueError(f"it returned {len(computed[0])} arrays for {len(inputs)} inputs")
         for member, arrays in zip(self._members, computed, strict=True):
-            for array, length in zip(arrays, lengths if member._is_counted else (), strict=False):
+            for array, length in zip(arrays, lengths, strict=False):
                 if (count := member.num_frames(length)) is not None and array.shape[:1] != (count,):
                     raise ValueError(f"its shape is {array.shape}, where `num_frames` says {count} frames")
         return lambda: computed

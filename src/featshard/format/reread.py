@@ -39,14 +39,17 @@ def check_record(tar: Tar, table: Table, of_items: Iterable[str]) -> None:
     problems.check(str(tar.path), kind=ShardError)
 
 
+def _start(entries: Sequence[Entry], place: int) -> int:
+    return entries[place - 1].end if place else 0
+
+
 def runs(entries: Sequence[Entry], first: int = 0, *, may_grow: bool = False) -> Iterator[range]:
     """Split the entries from `first` on into neighbours that are read at once.
 
     If they `may_grow`, an unfilled last run is held back.
     """
     while first < len(entries):
-        start = entries[first - 1].end if first else 0
-        end = 1 + bisect_left(entries, start + _READ_SIZE, first, key=attrgetter("end"))
+        end = 1 + bisect_left(entries, _start(entries, first) + _READ_SIZE, first, key=attrgetter("end"))
         if end > len(entries) and may_grow:
             return
         yield range(first, first := min(end, len(entries)))
@@ -56,7 +59,7 @@ def intact_items(
     file: File, entries: Sequence[Entry], run: range, problems: list[str]
 ) -> list[tuple[Entry, int, memoryview]]:
     """Return the entries whose bytes are intact, each with its start and bytes. The others are `problems`."""
-    base = start = entries[run.start - 1].end if run.start else 0
+    base = start = _start(entries, run.start)
     block = memoryview(file.read(base, size) if (size := entries[run[-1]].end - base) < 1 << 30 else b"")
     if size >= 1 << 30:  # one call reads at most 2 GB
         file.read_into(block := memoryview(bytearray(size)), base)

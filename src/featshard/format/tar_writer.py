@@ -83,9 +83,7 @@ class TarWriter:
     def _write(self, buffers: Pieces) -> None:
         first = 0
         while first < len(buffers):
-            done = os.writev(self._descriptor, some := buffers[first : first + _MAX_BUFFERS])
-            if done == sum(map(len, some)):
-                first, done = first + len(some), 0
+            done = os.writev(self._descriptor, buffers[first : first + _MAX_BUFFERS])
             while first < len(buffers) and done >= len(buffers[first]):
                 done -= len(buffers[first])
                 first += 1
